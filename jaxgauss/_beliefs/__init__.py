@@ -1,0 +1,1 @@
+"""Gaussian beliefs, linear models, fusion and refusal."""

@@ -1,0 +1,146 @@
+"""The stored form of a belief, and the algebra on it.
+
+    log b(x) = c + gᵀ(x − a) − ½ (x − a)ᵀ Λ (x − a)
+
+The anchor a is any point, and is kept near the data so that c and g stay small. A newly chosen anchor has no
+gradient, since the function does not depend on it.
+
+Every rounding of Λ made while the anchor stood at aₖ bends log b by up to ½ Σᵢ wᵢ (x − aₖ)ᵢ², for weights w
+about the size of the rounded entries. The sum of those terms is again a diagonal quadratic, so a belief carries
+it along exactly, as `Rounding`, and each answer is judged by its value where it matters.
+
+A member built from bad input holds finite stand-ins and a fault code, so that `where` can drop it cleanly.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float
+
+from .. import _linalg as la
+from .refusal import worst
+
+
+class Rounding(NamedTuple):
+    """The estimated error of log b(x), in units of eps: level + slopeᵀ(x − a) + ½ Σ curvature (x − a)²."""
+
+    level: Float[Array, "*batch"]
+    slope: Float[Array, "*batch d"]
+    curvature: Float[Array, "*batch d"]
+
+
+class Form(NamedTuple):
+    """Every leaf has the whole batch shape, so a form can be mapped over and indexed."""
+
+    anchor: Float[Array, "*batch d"]
+    scale: Float[Array, "*batch"]  # c is scale + scale_tail, so that a long run of products loses nothing
+    scale_tail: Float[Array, "*batch"]
+    slope: Float[Array, "*batch d"]
+    precision: Float[Array, "*batch d d"]
+    rounding: Rounding
+    fault: Float[Array, "*batch"]
+
+
+_RANKS = Form(1, 0, 0, 1, 2, Rounding(0, 1, 1), 0)  # pyright: ignore[reportArgumentType]
+
+
+def map_leaves(f: Callable[..., Array], *forms: Form) -> Form:
+    """Call `f(rank, *leaves)` for each leaf, where rank counts the axes that follow the batch."""
+    return jax.tree.map(f, _RANKS, *forms)
+
+
+def broadcast(form: Form, batch_shape: tuple[int, ...], dtype: Any) -> Form:
+    cast = map_leaves(lambda rank, x: jnp.broadcast_to(x, batch_shape + x.shape[x.ndim - rank :]).astype(dtype), form)
+    widened = float(jnp.finfo(form.scale.dtype).eps / jnp.finfo(dtype).eps)
+    if widened <= 1:
+        return cast
+    # A wider dtype does not undo the rounding that the narrow one did.
+    return cast._replace(rounding=jax.tree.map(lambda x: widened * x, cast.rounding))
+
+
+def fresh(
+    anchor: Array,
+    scale: Array,
+    slope: Array,
+    precision: Array,
+    fault: Array,
+    size: Array | None = None,
+    misfit: Array | float = 0.0,
+) -> Form:
+    """A form from parts that broadcast. `size` and `misfit` are the sizes of the terms behind diag Λ and c."""
+    size = jnp.abs(la.diagonal(precision)) if size is None else size
+    rounding = lax.stop_gradient(Rounding(0.5 * jnp.abs(scale) + misfit, jnp.zeros_like(size), size))
+    batch = jnp.broadcast_shapes(anchor.shape[:-1], scale.shape, slope.shape[:-1], precision.shape[:-2], fault.shape)
+    return broadcast(Form(anchor, scale, jnp.zeros_like(scale), slope, precision, rounding, fault), batch, scale.dtype)
+
+
+def move_rounding(rounding: Rounding, step: Array, slope: Array) -> Rounding:
+    """The same error about an anchor moved by `step`, plus the error of moving along `slope`."""
+    step, slope = lax.stop_gradient((step, slope))
+    pull = rounding.curvature * step
+    rise = (rounding.slope + 0.5 * pull) * step + 0.5 * jnp.abs(slope * step)
+    return Rounding(rounding.level + la.fold(jnp.add, rise), rounding.slope + pull, rounding.curvature)
+
+
+def move(form: Form, step: Array) -> Form:
+    """The same function about anchor + step, with the change in c left in `scale_tail`."""
+    pull = la.matvec(form.precision, step)
+    return form._replace(
+        scale_tail=form.scale_tail + la.dot(form.slope - 0.5 * pull, step),
+        slope=form.slope - pull,
+        rounding=move_rounding(form.rounding, step, form.slope),
+    )
+
+
+def _weights(form: Form) -> Array:
+    return lax.stop_gradient(jnp.abs(la.diagonal(form.precision)))
+
+
+def _ratio(top: Array, bottom: Array) -> Array:
+    return top / jnp.where(bottom > 0, bottom, 1)
+
+
+def add_at(anchor: Array, a: Form, b: Form) -> Form:
+    """The product of two forms of one batch shape, about a given anchor."""
+    a, b = move(a, anchor - a.anchor), move(b, anchor - b.anchor)
+    scale, lost = la.two_sum(a.scale, b.scale)
+    scale, tail = la.two_sum(scale, lost + a.scale_tail + b.scale_tail)
+    rounding = jax.tree.map(jnp.add, a.rounding, b.rounding)
+    # An addition errs by at most half a spacing of its result, and by no more than its smaller term.
+    wa, wb = _weights(a), _weights(b)
+    added = jnp.where((wa > 0) & (wb > 0), 0.25 * (wa + wb), 0)
+    rounding = rounding._replace(curvature=rounding.curvature + added)
+    return Form(anchor, scale, tail, a.slope + b.slope, a.precision + b.precision, rounding, worst(a.fault, b.fault))
+
+
+def multiply(a: Form, b: Form) -> Form:
+    """The product of two forms of one batch shape, about their anchors' average weighted by diag Λ."""
+    wa, wb = _weights(a), _weights(b)
+    # Stepping from the sharper side leaves its anchor exactly in place when the other is vague.
+    from_a = a.anchor + _ratio(wb, wa + wb) * (b.anchor - a.anchor)
+    from_b = b.anchor + _ratio(wa, wa + wb) * (a.anchor - b.anchor)
+    return add_at(lax.stop_gradient(jnp.where(wa >= wb, from_a, from_b)), a, b)
+
+
+def multiply_many(
+    form: Form,
+    total: Callable[[Array], Array],
+    spread: Callable[[Array], Array],
+    largest: Callable[[Array], Array],
+) -> Form:
+    """Products within groups of members.
+
+    `total` and `largest` reduce members to groups, and `spread` hands a group's value back to its members.
+    """
+    weights = _weights(form)
+    weight = total(weights)
+    anchor = lax.stop_gradient(_ratio(total(weights * form.anchor), weight))
+    moved = move(form, spread(anchor) - form.anchor)
+    scale = total(moved.scale + moved.scale_tail)
+    rounding = jax.tree.map(total, moved.rounding)
+    rounding = rounding._replace(curvature=rounding.curvature + 0.5 * weight)
+    fault = largest(lax.stop_gradient(form.fault))
+    return Form(anchor, scale, jnp.zeros_like(scale), total(moved.slope), total(form.precision), rounding, fault)

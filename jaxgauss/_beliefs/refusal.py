@@ -1,0 +1,148 @@
+"""How bad values are refused: an error when they are concrete, NaN in value and gradient when traced."""
+
+from enum import IntEnum
+from functools import reduce
+from typing import Any, TypeVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float
+
+T = TypeVar("T")
+
+
+class BeliefError(ValueError):
+    """A value was refused. The message gives the cause, the batch index and the cure."""
+
+
+class Fault(IntEnum):
+    """Why a batch member is refused. Where faults meet, the larger stands, so root causes come last."""
+
+    NONE = 0
+    ROUNDED_SCALE = 1
+    ROUNDED_MEAN = 2
+    IMPROPER = 3
+    ROUNDED_INPUT = 4
+    ZERO_VARIANCE = 5
+    BAD_INDEX = 6
+    SINGULAR_COVARIANCE = 7
+    BAD_COVARIANCE = 8
+    ASYMMETRIC = 9
+    BAD_VARIANCE = 10
+    NOT_FINITE = 11
+
+
+_FLOAT64 = 'use float64 (jax.config.update("jax_enable_x64", True))'
+_REANCHOR = (
+    "Use belief.update(model, y) or model.likelihood(y, near=...), which work near the answer; use fuse in "
+    f"place of a long loop of products; move the origin near the data; or {_FLOAT64}."
+)
+_EXPLANATIONS = {
+    Fault.ROUNDED_SCALE: f"rounding may have moved the log evidence or log value by over 0.1 nat. {_REANCHOR}",
+    Fault.ROUNDED_MEAN: f"rounding may have moved the mean by over 0.1 standard deviation. {_REANCHOR}",
+    Fault.IMPROPER: (
+        "the belief is improper: its precision is singular or indefinite, or so nearly singular that rounding "
+        "decides. Multiply by a prior or by readings of the missing directions, or leave the member out with "
+        f"where(belief.is_proper(), ...). If it is only nearly singular, {_FLOAT64}."
+    ),
+    Fault.ROUNDED_INPUT: (
+        "rounding the input to float32 moves it by over 0.1 standard deviation of the noise. Subtract a "
+        f"nearby origin from the data first, or {_FLOAT64}."
+    ),
+    Fault.ZERO_VARIANCE: (
+        "it was read by a sensor whose learned variance is zero, so its precision would be infinite. See the "
+        "calibration's notes; calibrate without that sensor, or fuse with a variance that you choose."
+    ),
+    Fault.BAD_INDEX: "an index or a group id is out of range. Group ids must lie in [0, num_groups).",
+    Fault.SINGULAR_COVARIANCE: (
+        "the covariance is not positive definite, or so nearly singular that rounding decides. Check its "
+        "entries; a direction with no noise has infinite precision, which a Gaussian cannot hold, so give it "
+        f"some noise. If it is only nearly singular, {_FLOAT64}."
+    ),
+    Fault.BAD_COVARIANCE: (
+        "the covariance is not positive semidefinite. Check its entries, or build it as G @ G.T."
+    ),
+    Fault.ASYMMETRIC: (
+        "the matrix is not symmetric. Pass the whole covariance or precision, not a triangle or a factor."
+    ),
+    Fault.BAD_VARIANCE: (
+        "a variance or standard deviation is negative, zero, NaN, infinite or beyond the range of its dtype. "
+        "Give a positive number, also beside a missing reading; zero noise is infinite precision, which a "
+        "Gaussian cannot hold. To learn noise, wrap it in Positive."
+    ),
+    Fault.NOT_FINITE: (
+        "an input is NaN or infinite. NaN means missing only in an observation, the z of measurement or the "
+        "y of likelihood and update. Find where the value came from, or leave the member out with where."
+    ),
+}
+
+
+def flag(bad: Bool[Array, "*batch"], fault: Fault, dtype: Any) -> Float[Array, "*batch"]:
+    """A fault code for each member. Codes are floats so that a belief's leaves can all be differentiated."""
+    return jnp.where(bad, jnp.asarray(int(fault), dtype), 0)
+
+
+def worst(*faults: Float[Array, "..."]) -> Float[Array, "*batch"]:
+    return reduce(jnp.maximum, jnp.broadcast_arrays(*faults))
+
+
+def poison(value: Float[Array, "..."], fault: Float[Array, "*batch"]) -> Float[Array, "..."]:
+    """NaN for the members at fault. Multiplying, unlike selecting, makes their gradient NaN too."""
+    factor = jnp.where(fault == 0, jnp.ones((), value.dtype), jnp.nan)
+    return value * factor.reshape(factor.shape + (1,) * (value.ndim - factor.ndim))
+
+
+def is_traced(tree: Any) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def refuse(what: str, value: T, fault: Float[Array, "*batch"]) -> T:
+    """Return `value`, or raise for the first member at fault if the values are concrete."""
+    if isinstance(fault, jax.core.Tracer):
+        return value
+    codes = np.asarray(fault)
+    if not np.count_nonzero(codes) or is_traced(value):
+        return value
+    bad = np.argwhere(codes != 0)
+    index = tuple(bad[0].tolist())
+    place = f" at batch index {list(index)} ({len(bad)} of {codes.size} members)" if index else ""
+    explanation = _EXPLANATIONS.get(codes[index].item(), _EXPLANATIONS[Fault.NOT_FINITE])
+    raise BeliefError(f"{what} refused{place}: {explanation}")
+
+
+class Checkable(eqx.Module):
+    """A belief, model or result that `check` can examine."""
+
+    def _check(self, proper: bool) -> None:
+        raise NotImplementedError
+
+
+def check(result: T, *, proper: bool = False) -> T:
+    """Raise the `BeliefError` that `jit`, `vmap` or `grad` could not; otherwise return `result`.
+
+    `result` is a belief, a model, a result object or any pytree of them. Plain arrays in it are refused if
+    they hold NaN. An improper belief is legal and passes, unless `proper=True`, which also asks that its
+    moments and evidence exist. Traced values cannot be examined, and pass.
+
+    >>> bad = jax.jit(lambda var: jg.measurement(1.0, var=var))(-1.0)
+    >>> jg.check(bad)
+    Traceback (most recent call last):
+    jaxgauss.BeliefError: belief refused: a variance or standard deviation is negative, ...
+    """
+    parts = jax.tree.leaves(result, is_leaf=lambda part: isinstance(part, Checkable))
+    parts = [part for part in parts if not is_traced(part)]
+    for part in parts:
+        if isinstance(part, Checkable):
+            part._check(proper)
+    for part in parts:  # after the beliefs, which know the cause
+        if eqx.is_inexact_array_like(part) and np.isnan(part).any():
+            raise BeliefError(
+                f"array refused: it holds NaN at index {np.argwhere(np.isnan(part))[0].tolist()}. To see "
+                "why, return the belief that it came from and call check(belief, proper=True)."
+            )
+    return result
+
+
+BeliefError.__module__ = "jaxgauss"

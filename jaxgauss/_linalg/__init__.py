@@ -1,0 +1,27 @@
+"""Small dense kernels and their derivatives: the only code that factors a matrix or asks the platform."""
+
+from .elementwise import diagonal, diagonal_matrix, fold, patch, reciprocal, symmetrise
+from .elimination import asymmetry_tolerance
+from .inverse import Inverse, asymmetric, invert
+from .products import dot, gram, matmul, matvec
+from .sums import pairwise_sum, segment_sum, two_sum
+
+__all__ = [
+    "Inverse",
+    "asymmetric",
+    "asymmetry_tolerance",
+    "diagonal",
+    "diagonal_matrix",
+    "dot",
+    "fold",
+    "gram",
+    "invert",
+    "matmul",
+    "matvec",
+    "pairwise_sum",
+    "patch",
+    "reciprocal",
+    "segment_sum",
+    "symmetrise",
+    "two_sum",
+]

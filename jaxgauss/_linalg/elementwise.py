@@ -1,0 +1,63 @@
+"""Small array helpers, written so that XLA fuses them with their neighbours."""
+
+from collections.abc import Callable
+from functools import reduce
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float
+
+# Axes up to this length are written out term by term: that fuses, and XLA's reductions over them are slow.
+SHORT = 16
+
+
+def fold(op: Callable[[Array, Array], Array], x: Array, axis: int = -1) -> Array:
+    """Reduce a non-empty axis with a binary ufunc, such as `jnp.add` or `jnp.logical_and`."""
+    axis %= x.ndim
+    if x.shape[axis] > SHORT:
+        return op.reduce(x, axis)  # pyright: ignore[reportFunctionMemberAccess]
+    return reduce(op, (lax.index_in_dim(x, k, axis, keepdims=False) for k in range(x.shape[axis])))
+
+
+def diagonal(matrix: Float[Array, "*batch d d"]) -> Float[Array, "*batch d"]:
+    """The diagonal as a strided slice, where `jnp.diagonal` would gather."""
+    dim = matrix.shape[-1]
+    return lax.slice_in_dim(matrix.reshape(*matrix.shape[:-2], dim * dim), 0, None, dim + 1, axis=-1)
+
+
+def diagonal_matrix(entries: Float[Array, "*batch d"]) -> Float[Array, "*batch d d"]:
+    eye = jnp.eye(entries.shape[-1], dtype=entries.dtype)
+    return entries[..., None] * lax.broadcast_to_rank(eye, entries.ndim + 1)
+
+
+def symmetrise(matrix: Float[Array, "*batch d d"]) -> Float[Array, "*batch d d"]:
+    return matrix if matrix.shape[-1] == 1 else 0.5 * (matrix + matrix.mT)
+
+
+@jax.custom_jvp
+def patch(bad: Bool[Array, "..."], stand_in: float, x: Float[Array, "..."]) -> Float[Array, "..."]:
+    """`where(bad, stand_in, x)` with the derivative of `x` everywhere.
+
+    Arithmetic on the stand-in stays finite, so a zero cotangent comes back as zero, and the NaN cotangent
+    of a refused value still reaches `x`.
+    """
+    return jnp.where(bad, stand_in, x)
+
+
+@patch.defjvp
+def _patch_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    patched = patch(*primals)
+    return patched, jnp.broadcast_to(tangents[2], patched.shape)
+
+
+@jax.custom_jvp
+def reciprocal(x: Float[Array, "..."]) -> Float[Array, "..."]:
+    """1/x, with a derivative that never forms 1/x², which overflows float32 in small units."""
+    return 1 / x
+
+
+@reciprocal.defjvp
+def _reciprocal_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    inverse = reciprocal(*primals)
+    return inverse, -(tangents[0] * inverse) * inverse

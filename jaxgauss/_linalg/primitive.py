@@ -1,0 +1,49 @@
+"""Kernels as JAX primitives, so that a schedule is chosen last, when platform and batch size are known."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import Primitive
+from jax.interpreters import batching, mlir
+from jaxtyping import Array
+
+
+def batched_primitive(
+    name: str, schedule: Callable[..., Sequence[Array]], shapes: Callable[..., Sequence[Array]]
+) -> Primitive:
+    """Make a primitive whose operands and results all start with the same batch axes.
+
+    `vmap` adds one more batch axis, so it reaches the same code as an explicit batch.
+    `schedule(*operands, platform=..., devices=...)` computes the results. `shapes(*operands)` is any cheap
+    function whose results have the right types; it is only traced.
+    """
+    primitive = Primitive(f"jaxgauss_{name}")
+    primitive.multiple_results = True
+    primitive.def_impl(jax.jit(primitive.bind))
+    primitive.def_abstract_eval(lambda *types: jax.make_jaxpr(shapes)(*types).out_avals)
+
+    def batch(operands: Sequence[Array], axes: Sequence[int | None]) -> tuple[Any, list[int]]:
+        aligned = jax.vmap(_broadcast_to_peers, in_axes=tuple(axes))(*operands)
+        results = primitive.bind(*aligned)
+        return results, [0] * len(results)
+
+    def lower(platform: str, context: Any, *operands: Any) -> Any:
+        devices = getattr(context.module_context.axis_context, "num_devices", 1)  # absent in shard_map
+        return mlir.lower_fun(partial(schedule, platform=platform, devices=devices))(context, *operands)
+
+    batching.primitive_batchers[primitive] = batch
+    mlir.register_lowering(primitive, partial(lower, "cpu"), platform="cpu")
+    mlir.register_lowering(primitive, partial(lower, "accelerator"))
+    return primitive
+
+
+def _broadcast_to_peers(*operands: Array) -> tuple[Array, ...]:
+    return operands
+
+
+def broadcast_batch(x: Array, batch_shape: tuple[int, ...], rank: int) -> Array:
+    """Broadcast all but the last `rank` axes of `x` to `batch_shape`."""
+    return jnp.broadcast_to(x, batch_shape + x.shape[x.ndim - rank :])
