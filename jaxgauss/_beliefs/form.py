@@ -53,7 +53,9 @@ def map_leaves(f: Callable[..., Array], *forms: Form) -> Form:
 
 
 def broadcast(form: Form, batch_shape: tuple[int, ...], dtype: Any) -> Form:
-    cast = map_leaves(lambda rank, x: jnp.broadcast_to(x, batch_shape + x.shape[x.ndim - rank :]).astype(dtype), form)
+    cast = map_leaves(
+        lambda rank, x: jnp.broadcast_to(x, batch_shape + x.shape[x.ndim - rank :]).astype(dtype), form
+    )
     widened = float(jnp.finfo(form.scale.dtype).eps / jnp.finfo(dtype).eps)
     if widened <= 1:
         return cast
@@ -73,25 +75,34 @@ def fresh(
     """A form from parts that broadcast. `size` and `misfit` are the sizes of the terms behind diag Λ and c."""
     size = jnp.abs(la.diagonal(precision)) if size is None else size
     rounding = lax.stop_gradient(Rounding(0.5 * jnp.abs(scale) + misfit, jnp.zeros_like(size), size))
-    batch = jnp.broadcast_shapes(anchor.shape[:-1], scale.shape, slope.shape[:-1], precision.shape[:-2], fault.shape)
-    return broadcast(Form(anchor, scale, jnp.zeros_like(scale), slope, precision, rounding, fault), batch, scale.dtype)
+    batch = jnp.broadcast_shapes(
+        anchor.shape[:-1], scale.shape, slope.shape[:-1], precision.shape[:-2], fault.shape
+    )
+    return broadcast(
+        Form(anchor, scale, jnp.zeros_like(scale), slope, precision, rounding, fault), batch, scale.dtype
+    )
 
 
-def move_rounding(rounding: Rounding, step: Array, slope: Array) -> Rounding:
-    """The same error about an anchor moved by `step`, plus the error of moving along `slope`."""
-    step, slope = lax.stop_gradient((step, slope))
-    pull = rounding.curvature * step
-    rise = (rounding.slope + 0.5 * pull) * step + 0.5 * jnp.abs(slope * step)
-    return Rounding(rounding.level + la.fold(jnp.add, rise), rounding.slope + pull, rounding.curvature)
+def error_growth(form: Form, step: Array) -> Float[Array, "*batch d"]:
+    """Terms that sum to the rise in `rounding.level` over a step, the step's own rounding included."""
+    (_, slope, curvature), g, step = lax.stop_gradient((form.rounding, form.slope, step))
+    return (slope + 0.5 * curvature * step) * step + 0.5 * jnp.abs(g * step)
+
+
+def _travel(form: Form, step: Array) -> tuple[Array, Array]:
+    """Terms that sum to the rise in log b over a step, and the slope at its end."""
+    pull = la.matvec(form.precision, step)
+    return (form.slope - 0.5 * pull) * step, form.slope - pull
 
 
 def move(form: Form, step: Array) -> Form:
     """The same function about anchor + step, with the change in c left in `scale_tail`."""
-    pull = la.matvec(form.precision, step)
+    rise, slope = _travel(form, step)
+    level, error_slope, curvature = form.rounding
+    level = level + la.pairwise_sum(error_growth(form, step), -1)
+    rounding = Rounding(level, error_slope + curvature * lax.stop_gradient(step), curvature)
     return form._replace(
-        scale_tail=form.scale_tail + la.dot(form.slope - 0.5 * pull, step),
-        slope=form.slope - pull,
-        rounding=move_rounding(form.rounding, step, form.slope),
+        scale_tail=form.scale_tail + la.pairwise_sum(rise, -1), slope=slope, rounding=rounding
     )
 
 
@@ -113,7 +124,9 @@ def add_at(anchor: Array, a: Form, b: Form) -> Form:
     wa, wb = _weights(a), _weights(b)
     added = jnp.where((wa > 0) & (wb > 0), 0.25 * (wa + wb), 0)
     rounding = rounding._replace(curvature=rounding.curvature + added)
-    return Form(anchor, scale, tail, a.slope + b.slope, a.precision + b.precision, rounding, worst(a.fault, b.fault))
+    return Form(
+        anchor, scale, tail, a.slope + b.slope, a.precision + b.precision, rounding, worst(a.fault, b.fault)
+    )
 
 
 def multiply(a: Form, b: Form) -> Form:
@@ -135,12 +148,14 @@ def multiply_many(
 
     `total` and `largest` reduce members to groups, and `spread` hands a group's value back to its members.
     """
-    weights = _weights(form)
-    weight = total(weights)
-    anchor = lax.stop_gradient(_ratio(total(weights * form.anchor), weight))
-    moved = move(form, spread(anchor) - form.anchor)
-    scale = total(moved.scale + moved.scale_tail)
-    rounding = jax.tree.map(total, moved.rounding)
-    rounding = rounding._replace(curvature=rounding.curvature + 0.5 * weight)
+    level, error_slope, curvature = lax.stop_gradient(form.rounding)
+    # Curvature is about diag Λ, and its weighted average is the anchor that adds the least error and no slope.
+    weight = total(curvature)
+    anchor = lax.stop_gradient(_ratio(total(curvature * form.anchor), weight))
+    step = spread(anchor) - form.anchor
+    rise, slope = _travel(form, step)
+    scale = total(form.scale + form.scale_tail) + la.pairwise_sum(total(rise), -1)
+    level = total(level) + la.pairwise_sum(total(error_growth(form, step)), -1)
+    rounding = Rounding(level, total(error_slope), 1.5 * weight)
     fault = largest(lax.stop_gradient(form.fault))
-    return Form(anchor, scale, jnp.zeros_like(scale), total(moved.slope), total(form.precision), rounding, fault)
+    return Form(anchor, scale, jnp.zeros_like(scale), total(slope), total(form.precision), rounding, fault)

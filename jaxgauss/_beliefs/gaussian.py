@@ -188,7 +188,9 @@ class Gaussian(Checkable):
             trailing = (slice(None),) * rank if any(p is Ellipsis for p in parts) else ()
             return jnp.asarray(x).at[parts + trailing].get(mode="fill", fill_value=fill)
 
-        return wrap(map_leaves(take, self._form)._replace(fault=take(0, self._form.fault, int(Fault.BAD_INDEX))))
+        return wrap(
+            map_leaves(take, self._form)._replace(fault=take(0, self._form.fault, int(Fault.BAD_INDEX)))
+        )
 
     def __iter__(self) -> Iterator["Gaussian"]:
         if not self.batch_shape:
@@ -208,7 +210,10 @@ class Gaussian(Checkable):
                 label, shown = "", (readout.mean, readout.std, readout.log_evidence)
             else:
                 label, shown = f"improper, dim={self.dim}, ", (readout.info, readout.precision)
-            texts = (f"{f.__name__}={np.array2string(np.asarray(f(form)[0]), precision=4 if f is not readout.log_evidence else 3, threshold=36)}" for f in shown)
+            texts = (
+                f"{f.__name__}={np.array2string(np.asarray(f(form)[0]), precision=4 if f is not readout.log_evidence else 3, threshold=36)}"
+                for f in shown
+            )
             return f"Gaussian({label}{', '.join(texts)})".replace("\n", "")
 
     def _check(self, proper: bool) -> None:

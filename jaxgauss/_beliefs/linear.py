@@ -53,7 +53,9 @@ class LinearGaussian(Checkable):
             (inputs.array("about"), inputs.remainder("about")),
             next((Noise(inputs.array(kind), kind) for kind in noise), None),
         )
-        self.matrix, self.offset, self.about, self._noise, self._remainder = refuse("LinearGaussian", parts, fault)
+        self.matrix, self.offset, self.about, self._noise, self._remainder = refuse(
+            "LinearGaussian", parts, fault
+        )
 
     @property
     def batch_shape(self) -> tuple[int, ...]:
@@ -91,7 +93,9 @@ class LinearGaussian(Checkable):
 
 def _batch_shape(matrix: Array, offset: Array, about: Array, noise: Noise | None) -> tuple[int, ...]:
     noise_shape = {} if noise is None else {noise.kind: noise.batch_shape}
-    return common_batch(matrix=matrix.shape[:-2], offset=offset.shape[:-1], about=about.shape[:-1], **noise_shape)
+    return common_batch(
+        matrix=matrix.shape[:-2], offset=offset.shape[:-1], about=about.shape[:-1], **noise_shape
+    )
 
 
 def _model_fault(matrix: Array, offset: Array, about: Array, noise: Noise | None) -> Array:
@@ -160,11 +164,19 @@ def _observe(model: LinearGaussian, y: Array, y_lost: Array | None, prior: Form)
     misfit = la.pairwise_sum(residual * weight.times(residual[..., None])[..., 0], -1)
     scale = jnp.broadcast_to(weight.log_normaliser, batch) - 0.5 * misfit
     entry_weight = full(weight.diagonal)
-    size = la.pairwise_sum(jnp.multiply(*jnp.broadcast_arrays(weight.diagonal[..., None], matrix)) * lax.broadcast_to_rank(matrix, max(matrix.ndim, weight.diagonal.ndim + 1)), -2)
-    erased = flag(la.fold(jnp.logical_or, entry_weight * lost * lost > MEAN_TOLERANCE**2), Fault.ROUNDED_INPUT, y.dtype)
+    size = la.pairwise_sum(
+        jnp.multiply(*jnp.broadcast_arrays(weight.diagonal[..., None], matrix))
+        * lax.broadcast_to_rank(matrix, max(matrix.ndim, weight.diagonal.ndim + 1)),
+        -2,
+    )
+    erased = flag(
+        la.fold(jnp.logical_or, entry_weight * lost * lost > MEAN_TOLERANCE**2), Fault.ROUNDED_INPUT, y.dtype
+    )
     fault = worst(bad_y, bad_matrix, bad_offset, bad_about, weight.fault, erased)
     misfit_size = la.pairwise_sum(entry_weight * residual * residual, -1)
-    return fresh(anchor, scale, slope, precision, fault, jnp.maximum(size, la.diagonal(precision)), 0.5 * misfit_size)
+    return fresh(
+        anchor, scale, slope, precision, fault, jnp.maximum(size, la.diagonal(precision)), 0.5 * misfit_size
+    )
 
 
 @jax.jit
@@ -185,4 +197,6 @@ def _update(model: LinearGaussian, y: Array, y_lost: Array | None, prior: Form) 
             f"{model.matrix.shape}."
         )
     likelihood = _observe(model, y, y_lost, broadcast(prior, prior.scale.shape, y.dtype))
-    return add_at(likelihood.anchor, broadcast(prior, likelihood.scale.shape, y.dtype), likelihood), likelihood.fault
+    return add_at(
+        likelihood.anchor, broadcast(prior, likelihood.scale.shape, y.dtype), likelihood
+    ), likelihood.fault

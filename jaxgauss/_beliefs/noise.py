@@ -70,13 +70,15 @@ class Noise(eqx.Module):
         """Whether this is noise at all. It may be singular, which `weight` does not allow."""
         value, dtype = lax.stop_gradient(self.value), self.value.dtype
         if self.kind != "cov":
-            return flag(~la.fold(jnp.logical_and, (value >= 0) & (value < jnp.inf)), Fault.BAD_VARIANCE, dtype)
+            return flag(
+                ~la.fold(jnp.logical_and, (value >= 0) & (value < jnp.inf)), Fault.BAD_VARIANCE, dtype
+            )
         entries = la.diagonal(value)
         slack = jnp.where(entries == 0, jnp.finfo(dtype).tiny, entries * la.asymmetry_tolerance(dtype))
         condition = la.invert(value + la.diagonal_matrix(slack)).condition
         return worst(
             flag(condition == jnp.inf, Fault.BAD_COVARIANCE, dtype),
-            flag(condition == -jnp.inf, Fault.ASYMMETRIC, dtype),
+            flag(la.asymmetric(value), Fault.ASYMMETRIC, dtype),
             flag(~jnp.isfinite(value).all((-2, -1)), Fault.NOT_FINITE, dtype),
         )
 
@@ -110,10 +112,10 @@ def _dense_weight(cov: Array, observed: Array | None) -> Weight:
     inverse, dtype = la.invert(cov, keep=observed), cov.dtype
     count = cov.shape[-1] if observed is None else la.fold(jnp.add, observed.astype(dtype))
     singular = inverse.condition > VARIANCE_TOLERANCE / jnp.finfo(dtype).eps
-    fault = worst(
-        flag(singular, Fault.SINGULAR_COVARIANCE, dtype), flag(inverse.condition < 0, Fault.ASYMMETRIC, dtype)
+    log_normaliser = -0.5 * (count * LOG_2PI + inverse.logdet)
+    return Weight(
+        inverse.matrix, inverse.diagonal, log_normaliser, flag(singular, Fault.SINGULAR_COVARIANCE, dtype)
     )
-    return Weight(inverse.matrix, la.diagonal(inverse.matrix), -0.5 * (count * LOG_2PI + inverse.logdet), fault)
 
 
 def _shared_weight(cov: Array, observed: Array) -> Weight:
@@ -125,6 +127,13 @@ def _shared_weight(cov: Array, observed: Array) -> Weight:
     def copy() -> Weight:
         kept = jnp.broadcast_to(seen, batch).astype(cov.dtype)
         ranks = (2, 1, 0, 0)
-        return Weight(*(jnp.multiply(*jnp.broadcast_arrays(kept[(..., *[None] * rank)], x)) for rank, x in zip(ranks, once, strict=True)))
+        return Weight(
+            *(
+                jnp.multiply(*jnp.broadcast_arrays(kept[(..., *[None] * rank)], x))
+                for rank, x in zip(ranks, once, strict=True)
+            )
+        )
 
-    return lax.cond((seen == whole).all() & (once.fault == 0).all(), copy, lambda: _dense_weight(cov, observed))
+    return lax.cond(
+        (seen == whole).all() & (once.fault == 0).all(), copy, lambda: _dense_weight(cov, observed)
+    )

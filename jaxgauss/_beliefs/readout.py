@@ -10,7 +10,7 @@ from jaxtyping import Array, Float
 from .. import _linalg as la
 from .arrays import common_batch, require_last_axis
 from .construct import finite
-from .form import Form, broadcast, move, move_rounding
+from .form import Form, broadcast, error_growth, move
 from .noise import LOG_2PI, VARIANCE_TOLERANCE
 from .refusal import Fault, flag, poison, worst
 
@@ -32,11 +32,17 @@ class Solved(NamedTuple):
 def solve(form: Form) -> Solved:
     """Factor the precision, and judge it against the size of all that was added to make it."""
     inverse, dtype = la.invert(form.precision, form.slope), form.scale.dtype
-    eps, variance = jnp.finfo(dtype).eps, la.diagonal(inverse.matrix)
+    eps, variance = jnp.finfo(dtype).eps, inverse.diagonal
     variance_error = eps * la.fold(jnp.add, form.rounding.curvature * lax.stop_gradient(variance))
     proper = jnp.isfinite(inverse.condition) & (variance_error <= VARIANCE_TOLERANCE)
-    scale_error = eps * move_rounding(form.rounding, inverse.solution, form.slope).level
-    return Solved(inverse, variance, variance_error, scale_error, worst(form.fault, flag(~proper, Fault.IMPROPER, dtype)))
+    scale_error = eps * (form.rounding.level + la.pairwise_sum(error_growth(form, inverse.solution), -1))
+    return Solved(
+        inverse,
+        variance,
+        variance_error,
+        scale_error,
+        worst(form.fault, flag(~proper, Fault.IMPROPER, dtype)),
+    )
 
 
 def _answer(value: Array, *faults: Array) -> Answer:
@@ -110,7 +116,10 @@ def _step_to(form: Form, x: Array, remainder: Array | None) -> tuple[Array, Arra
 @jax.jit
 def log_value(form: Form, x: Array, remainder: Array | None) -> Answer:
     step, fault = _step_to(form, x, remainder)
-    moved = move(broadcast(form, step.shape[:-1], step.dtype)._replace(precision=form.precision.astype(step.dtype)), step)
+    moved = move(
+        broadcast(form, step.shape[:-1], step.dtype)._replace(precision=form.precision.astype(step.dtype)),
+        step,
+    )
     value = moved.scale + moved.scale_tail
     error = jnp.finfo(value.dtype).eps * moved.rounding.level
     return _answer(value, form.fault, fault, _scale_fault(value, error))

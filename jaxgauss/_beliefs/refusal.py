@@ -31,7 +31,8 @@ class Fault(IntEnum):
     BAD_COVARIANCE = 8
     ASYMMETRIC = 9
     BAD_VARIANCE = 10
-    NOT_FINITE = 11
+    NOT_POSITIVE = 11
+    NOT_FINITE = 12
 
 
 _FLOAT64 = 'use float64 (jax.config.update("jax_enable_x64", True))'
@@ -57,9 +58,10 @@ _EXPLANATIONS = {
     ),
     Fault.BAD_INDEX: "an index or a group id is out of range. Group ids must lie in [0, num_groups).",
     Fault.SINGULAR_COVARIANCE: (
-        "the covariance is not positive definite, or so nearly singular that rounding decides. Check its "
-        "entries; a direction with no noise has infinite precision, which a Gaussian cannot hold, so give it "
-        f"some noise. If it is only nearly singular, {_FLOAT64}."
+        "the covariance is not symmetric positive definite, or holds NaN, or is so nearly singular that "
+        "rounding decides. Pass the whole matrix, not a triangle or a factor. A direction with no noise has "
+        "infinite precision, which a Gaussian cannot hold, so give it some. If the matrix is only nearly "
+        f"singular, {_FLOAT64}."
     ),
     Fault.BAD_COVARIANCE: (
         "the covariance is not positive semidefinite. Check its entries, or build it as G @ G.T."
@@ -72,6 +74,7 @@ _EXPLANATIONS = {
         "Give a positive number, also beside a missing reading; zero noise is infinite precision, which a "
         "Gaussian cannot hold. To learn noise, wrap it in Positive."
     ),
+    Fault.NOT_POSITIVE: "the starting value must be finite and above zero. Any rough guess will do.",
     Fault.NOT_FINITE: (
         "an input is NaN or infinite. NaN means missing only in an observation, the z of measurement or the "
         "y of likelihood and update. Find where the value came from, or leave the member out with where."

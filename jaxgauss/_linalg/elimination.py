@@ -23,10 +23,10 @@ from jaxtyping import Array
 
 from .elementwise import SHORT, fold
 
-_UNROLLED_DIM = {"cpu": 4, "accelerator": SHORT}
-_TILED_DIM = 64
-_TILE_BYTES = 2**16
-_LANES = 8
+_TILED_DIM = 64  # above this, a tile of the fewest members outgrows the cache
+_LOOPED_DIM = 128  # above this, LAPACK wins
+_TILE_BYTES = 40_000
+_FEWEST_LANES = 40  # LLVM unrolls a shorter inner loop and then does not vectorise it
 
 Eliminate = Callable[[Array, Array], tuple[Array, Array]]
 
@@ -77,7 +77,9 @@ def _looped(a: Array, scale: Array) -> tuple[Array, Array]:
         a, w, logdet = carry
         a = a - w[:, :, None] * w[:, None]
         last = jnp.minimum(k, dim - 1)
-        w, log = _pivot(lax.dynamic_index_in_dim(a, last, 1, False, allow_negative_indices=False), scale, last)
+        w, log = _pivot(
+            lax.dynamic_index_in_dim(a, last, 1, False, allow_negative_indices=False), scale, last
+        )
         return a, w, jnp.where(k < dim, logdet + log, logdet)
 
     a, _, logdet = lax.fori_loop(0, dim + 1, turn, (a, jnp.zeros_like(a[:, 0]), jnp.zeros_like(a[:, 0, 0])))
@@ -88,37 +90,37 @@ def _cholesky(a: Array, scale: Array) -> tuple[Array, Array]:
     """All pivots as one block, by LAPACK or cuSOLVER."""
     dim, a = scale.shape[1], a[..., 0]
     factor = lax.linalg.cholesky(a[:, :dim, :dim], symmetrize_input=False)
-    w = solve_triangular(factor, a[:, :dim] - scale * jnp.eye(dim, a.shape[1], dtype=a.dtype)[None], lower=True)
+    w = solve_triangular(
+        factor, a[:, :dim] - scale * jnp.eye(dim, a.shape[1], dtype=a.dtype)[None], lower=True
+    )
     a = a - jnp.matmul(w.mT, w, precision=lax.Precision.HIGHEST)
     return a[..., None], 2 * jnp.log(_diagonal(factor[..., None])).sum(1)
 
 
 def _invert(eliminate: Eliminate, a: Array, keep: Array, *vector: Array) -> list[Array]:
     """Mask, check, eliminate and unscale. See `invert` for the results."""
-    dim, dtype = a.shape[1], a.dtype
+    dim, dtype, keep = a.shape[1], a.dtype, keep.astype(a.dtype)
     eye = jnp.eye(dim, dtype=dtype)[None, :, :, None]
     # Masking by multiplication lets a NaN in a left-out row still count as an error.
-    a = a * (keep[:, :, None] * keep[:, None]) + eye * (1 - keep[:, None])
-    entries = _diagonal(a)
+    entries = _diagonal(a) * keep + (1 - keep)
     scale = _power_of_two_above(entries)
     unscale = keep / scale
-    skew = 0.5 * (a - a.swapaxes(1, 2))
-    asymmetry = fold(jnp.add, fold(jnp.add, (skew * unscale[:, :, None]) * (skew * unscale[:, None]), 1), 1)
-    a = a - skew
+    skew = a - a.swapaxes(1, 2)
+    asymmetric = (skew * unscale[:, :, None]) * (skew * unscale[:, None]) > asymmetry_tolerance(dtype) ** 2
+    a = jnp.where(asymmetric, jnp.nan, 0.5 * (a + a.swapaxes(1, 2)))
+    a = a * (keep[:, :, None] * keep[:, None]) + eye * (1 - keep[:, None])
     for b in vector:
         corner = jnp.pad(b, ((0, 0), (0, 1), (0, 0)))
         a = jnp.concatenate([jnp.concatenate([a, b[:, :, None]], 2), corner[:, None]], 1)
     a, logdet = eliminate(a, scale)
-    inverse_entries = (2 * scale - _diagonal(a)[:, :dim]) * unscale * unscale
-    condition = fold(jnp.add, entries * inverse_entries, 1)
-    condition = jnp.where(jnp.isfinite(condition + logdet), condition, jnp.inf)
-    condition = jnp.where(asymmetry > (asymmetry_tolerance(dtype) / 2) ** 2, -jnp.inf, condition)
-    good = jnp.isfinite(condition)
+    diagonal = (2 * scale - _diagonal(a)[:, :dim]) * unscale * unscale
+    condition = fold(jnp.add, entries * diagonal, 1) + 0 * logdet
     inverse = (2 * eye * scale[:, None] - a[:, :dim, :dim]) * unscale[:, :, None] * unscale[:, None]
-    results = [jnp.where(good[:, None, None], inverse, 0), jnp.where(good, logdet, 0), condition]
-    if vector:
-        results += [jnp.where(good[:, None], a[:, dim, :dim] * unscale, 0), jnp.where(good, -a[:, dim, dim], 0)]
-    return results
+    solved = [a[:, dim, :dim] * unscale, -a[:, dim, dim]] if vector else []
+    inverse, diagonal, logdet, *solved = (
+        jnp.where(jnp.abs(x) < jnp.inf, x, 0) for x in (inverse, diagonal, logdet, *solved)
+    )
+    return [inverse, diagonal, logdet, jnp.where(condition < jnp.inf, condition, jnp.inf), *solved]
 
 
 def _batch_outer(eliminate: Eliminate, *operands: Array) -> list[Array]:
@@ -126,7 +128,11 @@ def _batch_outer(eliminate: Eliminate, *operands: Array) -> list[Array]:
 
 
 def _batch_inner(eliminate: Eliminate, *operands: Array) -> list[Array]:
-    return [jnp.moveaxis(x[0], -1, 0) for x in _invert(eliminate, *(jnp.moveaxis(x, 0, -1)[None] for x in operands))]
+    """The barriers keep the transposes, which do not vectorise, apart from the arithmetic, which does."""
+    count = len(operands[0])
+    inner = [x.reshape(count, math.prod(x.shape[1:])).T.reshape(1, *x.shape[1:], count) for x in operands]
+    results = lax.optimization_barrier(_invert(eliminate, *lax.optimization_barrier(inner)))
+    return [x.reshape(math.prod(x.shape[:-1]), count).T.reshape(count, *x.shape[1:-1]) for x in results]
 
 
 def _in_tiles(kernel: Callable[..., list[Array]], size: int, *operands: Array) -> list[Array]:
@@ -137,8 +143,12 @@ def _in_tiles(kernel: Callable[..., list[Array]], size: int, *operands: Array) -
 
     def tile(k: Array, results: list[Array]) -> list[Array]:
         start = jnp.minimum(k * size, count - size)
-        parts = kernel(*(lax.dynamic_slice_in_dim(x, start, size, allow_negative_indices=False) for x in operands))
-        put = partial(lax.dynamic_update_slice_in_dim, start_index=start, axis=0, allow_negative_indices=False)
+        parts = kernel(
+            *(lax.dynamic_slice_in_dim(x, start, size, allow_negative_indices=False) for x in operands)
+        )
+        put = partial(
+            lax.dynamic_update_slice_in_dim, start_index=start, axis=0, allow_negative_indices=False
+        )
         return [put(result, part) for result, part in zip(results, parts, strict=True)]
 
     return lax.fori_loop(0, -(-count // size), tile, [jnp.zeros_like(x) for x in shapes(*operands)])
@@ -146,24 +156,36 @@ def _in_tiles(kernel: Callable[..., list[Array]], size: int, *operands: Array) -
 
 def shapes(a: Array, keep: Array, *vector: Array) -> list[Array]:
     """Arrays with the types of the results."""
-    scalar = a.sum((-2, -1)) + keep.sum(-1) + sum(b.sum(-1) for b in vector)
-    return [a + scalar[..., None, None], scalar, scalar] + [keep + scalar[..., None], scalar] * len(vector)
+    scalar = a.sum((-2, -1)) + keep.sum(-1, a.dtype) + sum(b.sum(-1) for b in vector)
+    row = a.sum(-1) + scalar[..., None]
+    return [a + scalar[..., None, None], row, scalar, scalar] + [row, scalar] * len(vector)
+
+
+def _tile_size(count: int, member_bytes: int) -> int:
+    """Even tiles that fit the cache. An odd multiple of 8 spreads a transposed tile over the cache sets."""
+    tiles = -(-count // max(_TILE_BYTES // member_bytes, _FEWEST_LANES))
+    return max(8 * (-(-count // (8 * tiles)) | 1), _FEWEST_LANES)
 
 
 def schedule(*operands: Array, platform: str, devices: int) -> list[Array]:
     """Choose how to run, by platform, matrix size and batch size."""
     *batch, dim, _ = operands[0].shape
     count = math.prod(batch)
-    if dim <= _UNROLLED_DIM[platform]:
-        run = partial(_batch_outer, _unrolled)
-    elif platform != "cpu" or devices > 1:  # a loop over the batch would serialise a GPU, or gather shards
-        run = partial(_batch_outer, _looped if dim <= SHORT else _cholesky)
-    elif dim <= SHORT or (dim <= _TILED_DIM and count >= _LANES):
-        # An odd number of vectors in a tile keeps the rows of a transposed tile in different cache sets.
-        vectors = max(_TILE_BYTES // (dim * dim * _LANES * operands[0].dtype.itemsize), 2) | 1
-        run = partial(_in_tiles, partial(_batch_inner, _looped), vectors * _LANES)
+    if platform != "cpu":  # a loop over the batch would serialise a GPU
+        run = partial(_batch_outer, _unrolled if dim <= SHORT else _cholesky)
+    elif devices > 1:  # and it would gather a sharded batch onto every device
+        run = partial(_batch_outer, _looped if dim <= _LOOPED_DIM else _cholesky)
+    elif dim <= _TILED_DIM and count >= _FEWEST_LANES:
+        size = _tile_size(count, dim * dim * operands[0].dtype.itemsize)
+        run = partial(_in_tiles, partial(_batch_inner, _looped), size)
+    elif dim <= _LOOPED_DIM:
+        run = partial(_in_tiles, partial(_batch_outer, _looped), _FEWEST_LANES if dim <= SHORT else 1)
     else:
         # One at a time: two batched LAPACK calls at once can each wait for ever on XLA's thread pool.
         run = partial(_in_tiles, partial(_batch_outer, _cholesky), 1)
     results = run(*(x.reshape(count, *x.shape[len(batch) :]) for x in operands))
+    if platform == "cpu" and len(operands) == 3:
+        # Every caller reads the condition. Tying all results to it stops XLA from pruning the loops behind
+        # a mean, a covariance and an evidence differently, so it sees that they are one.
+        results[3] += sum(0 * x[(slice(None),) + (0,) * (x.ndim - 1)] for x in results[:3] + results[4:])
     return [x.reshape((*batch, *x.shape[1:])) for x in results]

@@ -4,22 +4,21 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, Bool, Float
 
 from . import elimination
 from .elementwise import diagonal, fold, symmetrise
 from .primitive import batched_primitive, broadcast_batch
 from .products import dot, matmul, matvec
-from .sums import pairwise_sum
 
 
 class Inverse(NamedTuple):
-    """What `invert` learns about A and b. Where `condition` is not finite, all the rest is zero."""
+    """What `invert` learns about A and b. Where `condition` is infinite, the rest is finite but meaningless."""
 
     matrix: Float[Array, "*batch d d"]
+    diagonal: Float[Array, "*batch d"]
     logdet: Float[Array, "*batch"]
-    # trace(A⁻¹) after scaling A to a unit diagonal; +inf if A is not positive definite, −inf if asymmetric.
+    # trace(A⁻¹) after scaling A to a unit diagonal; infinite unless A is symmetric positive definite.
     condition: Float[Array, "*batch"]
     solution: Float[Array, "*batch d"]  # A⁻¹b
     quadratic: Float[Array, "*batch"]  # bᵀA⁻¹b
@@ -38,39 +37,50 @@ def invert(
     With `keep`, only those rows and columns are inverted, and the rest of the result is zero.
     """
     vectors = () if vector is None else (vector,)
-    kept = jnp.ones(matrix.shape[-1], matrix.dtype) if keep is None else keep.astype(matrix.dtype)
+    kept = jnp.ones(matrix.shape[-1], bool) if keep is None else keep
     batch = jnp.broadcast_shapes(matrix.shape[:-2], *(x.shape[:-1] for x in (kept, *vectors)))
     kept, *vectors = (broadcast_batch(x, batch, 1) for x in (kept, *vectors))
-    inverse, logdet, condition, *solved = _invert(broadcast_batch(matrix, batch, 2), kept, *vectors)
-    return Inverse(inverse, logdet, condition, *(solved or (jnp.zeros_like(kept), jnp.zeros_like(logdet))))
+    inverse, entries, logdet, condition, *solved = _invert(broadcast_batch(matrix, batch, 2), kept, *vectors)
+    return Inverse(
+        inverse, entries, logdet, condition, *(solved or (jnp.zeros_like(entries), jnp.zeros_like(logdet)))
+    )
 
 
 @jax.custom_jvp
 def _invert(matrix: Array, keep: Array, *vector: Array) -> list[Array]:
     if matrix.shape[-1] > 1:
         return _eliminate.bind(matrix, keep, *vector)
+    keep = keep.astype(matrix.dtype)
     entry = matrix[..., 0, 0] * keep[..., 0] + (1 - keep[..., 0])
     good = (entry >= jnp.finfo(entry.dtype).tiny) & (entry < jnp.inf)
     inverse = jnp.where(good, keep[..., 0] / entry, 0)
-    results = [inverse[..., None, None], jnp.log(jnp.where(good, entry, 1)), jnp.where(good, keep[..., 0], jnp.inf)]
+    results = [
+        inverse[..., None, None],
+        inverse[..., None],
+        jnp.log(jnp.where(good, entry, 1)),
+        jnp.where(good, keep[..., 0], jnp.inf),
+    ]
     for b in vector:
         results += [inverse[..., None] * b, inverse * b[..., 0] * b[..., 0]]
     return results
 
 
+@_invert.defjvp
 def _invert_jvp(primals: tuple, tangents: tuple) -> tuple[list[Array], list[Array]]:
-    results = inverse, _, condition, *solved = _invert(*primals)
-    d_matrix, _, *d_vector = (jnp.zeros(t.shape, t.dtype) if type(t) is SymbolicZero else t for t in tangents)
-    d_logdet = pairwise_sum(pairwise_sum(inverse * d_matrix, -2), -1)
+    results = inverse, _, _, condition, *solved = _invert(*primals)
+    d_matrix, _, *d_vector = tangents
+    d_logdet = (inverse * d_matrix).sum((-2, -1))
     d_inverse = -symmetrise(matmul(inverse, matmul(d_matrix, inverse)))
-    d_results = [d_inverse, d_logdet, jnp.zeros_like(condition)]
+    d_results = [d_inverse, diagonal(d_inverse), d_logdet, jnp.zeros_like(condition)]
     if solved:
         x, moved = solved[0], matvec(symmetrise(d_matrix), solved[0])
         d_results += [matvec(inverse, d_vector[0] - moved), dot(x, 2 * d_vector[0] - moved)]
     return results, d_results
 
 
-_invert.defjvp(_invert_jvp, symbolic_zeros=True)
+def cholesky(matrix: Float[Array, "*batch d d"]) -> Float[Array, "*batch d d"]:
+    """The lower factor, for work done once; it is not tuned for batches."""
+    return jnp.linalg.cholesky(matrix)
 
 
 def asymmetric(matrix: Float[Array, "*batch d d"]) -> Bool[Array, "*batch"]:

@@ -21,12 +21,16 @@ def _schedule(a: Array, b: Array, **_: object) -> list[Array]:
     if not 0 < inner <= SHORT:
         return [jnp.matmul(a, b, precision=lax.Precision.HIGHEST)]
     # A batched dot pays a fixed price for each matrix; a sum of outer products is one elementwise kernel.
-    terms = (lax.slice_in_dim(a, k, k + 1, axis=-1) * lax.slice_in_dim(b, k, k + 1, axis=-2) for k in range(inner))
+    terms = (
+        lax.slice_in_dim(a, k, k + 1, axis=-1) * lax.slice_in_dim(b, k, k + 1, axis=-2) for k in range(inner)
+    )
     return [reduce(operator.add, terms)]
 
 
 # A primitive, because differentiating the written-out sum would transpose it into slow pads and reductions.
-_matmul = batched_primitive("matmul", _schedule, lambda a, b: [a.sum(-1)[..., None] * b.sum(-2)[..., None, :]])
+_matmul = batched_primitive(
+    "matmul", _schedule, lambda a, b: [a.sum(-1)[..., None] * b.sum(-2)[..., None, :]]
+)
 
 
 def _jvp(primals: Sequence[Array], tangents: Sequence[Array]) -> tuple[list[Array], list[Array]]:
@@ -55,7 +59,9 @@ def matmul(a: Float[Array, "*#batch m k"], b: Float[Array, "*#batch k n"]) -> Fl
     return a * b if a.shape[-2:] == b.shape[-2:] == (1, 1) else _matmul.bind(a, b)[0]
 
 
-def matvec(matrix: Float[Array, "*#batch m k"], vector: Float[Array, "*#batch k"]) -> Float[Array, "*batch m"]:
+def matvec(
+    matrix: Float[Array, "*#batch m k"], vector: Float[Array, "*#batch k"]
+) -> Float[Array, "*batch m"]:
     return matmul(matrix, vector[..., None])[..., 0]
 
 

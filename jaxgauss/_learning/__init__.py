@@ -1,0 +1,1 @@
+"""Constrained parameters, `fit` and `calibrate`."""

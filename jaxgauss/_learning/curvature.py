@@ -1,0 +1,70 @@
+"""Second derivatives of a loss, which give `fit` a scale for each parameter and its own derivative."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.scipy.sparse.linalg import cg
+from jaxtyping import Array, Float
+
+Vector = Float[Array, " n"]
+Loss = Callable[[Vector], Float[Array, ""]]
+
+_PROBES = 16
+
+
+class Survey(NamedTuple):
+    value: Float[Array, ""]
+    grad: Vector
+    curvature: Vector  # the Hessian's diagonal
+
+
+def survey(loss: Loss, x: Vector, scale: Vector) -> Survey:
+    """The loss, its gradient and its Hessian's diagonal, from at most 16 Hessian-vector products.
+
+    Beyond 16 parameters several share a probe, with random signs and sizes `scale`, and the diagonal is an
+    estimate. It is then reported as no smaller than its own noise.
+    """
+    (value, grad), along = jax.linearize(jax.value_and_grad(loss), x)
+    probes = min(len(x), _PROBES)
+    probe_of = jnp.arange(len(x)) % probes
+    size = scale * jax.random.rademacher(jax.random.key(0), x.shape, x.dtype) if len(x) > probes else scale
+
+    def probe(k: Array, carry: tuple[Vector, Vector]) -> tuple[Vector, Vector]:
+        own = probe_of == k
+        response = along(jnp.where(own, size, 0))[1] / size
+        return jnp.where(own, response, carry[0]), jnp.where(own, carry[1], jnp.hypot(carry[1], response))
+
+    diagonal, others = lax.fori_loop(0, probes, probe, (jnp.zeros_like(x), jnp.zeros_like(x)))
+    if len(x) > probes:
+        noise = others / probes**0.5
+        diagonal = jnp.where(diagonal < -3 * noise, diagonal, jnp.maximum(jnp.abs(diagonal), noise))
+    return Survey(value, grad, jnp.where(jnp.isfinite(diagonal), diagonal, 0))
+
+
+def implicit_minimum(loss: Loss, x: Vector, scale: Vector, found: Array) -> Vector:
+    """`x`, with the derivative that a minimum of `loss` has in all that `loss` closes over.
+
+    By the implicit function theorem that is −H⁻¹ times the derivative of the gradient. It is NaN unless
+    `found`, and where conjugate gradients, in the units `scale`, cannot solve with H.
+    """
+    tolerance = float(jnp.finfo(x.dtype).eps) ** 0.5
+
+    def solve(hessian: Callable[[Vector], Vector], b: Vector) -> Vector:
+        unit = jnp.max(jnp.abs(scale * hessian(scale)))
+
+        def scaled(v: Vector) -> Vector:
+            return scale * hessian(scale * v) / unit
+
+        size = jnp.maximum(jnp.max(jnp.abs(scale * b)), jnp.finfo(x.dtype).tiny)
+        b = scale * b / size
+        v, _ = cg(scaled, b, tol=tolerance**1.75, maxiter=10 * len(x) + 100)
+        solved = found & (jnp.max(jnp.abs(scaled(v) - b)) <= 10 * tolerance)
+        return jnp.where(solved, scale * v * (size / unit), jnp.nan)
+
+    def tangent_solve(hessian: Callable[[Vector], Vector], b: Vector) -> Vector:
+        return lax.custom_linear_solve(hessian, b, solve, symmetric=True)
+
+    return lax.custom_root(jax.grad(loss), x, lambda _, x: x, tangent_solve)

@@ -1,0 +1,27 @@
+"""Tests run in float64 unless they take the `dtype` fixture, and with strict dtype and rank promotion."""
+
+import jax
+import numpy as np
+import pytest
+
+
+@pytest.fixture(autouse=True)
+def _strict_jax(request):
+    x64 = "dtype" not in request.fixturenames or request.getfixturevalue("dtype") == np.float64
+    strict = not request.node.get_closest_marker("as_a_user")
+    with (
+        jax.enable_x64(x64),
+        jax.numpy_rank_promotion("raise" if strict else "allow"),
+        jax.numpy_dtype_promotion("strict" if strict else "standard"),
+    ):
+        yield
+
+
+@pytest.fixture(params=[np.float32, np.float64], ids=["float32", "float64"])
+def dtype(request):
+    return request.param
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
