@@ -53,9 +53,7 @@ def map_leaves(f: Callable[..., Array], *forms: Form) -> Form:
 
 
 def broadcast(form: Form, batch_shape: tuple[int, ...], dtype: Any) -> Form:
-    cast = map_leaves(
-        lambda rank, x: jnp.broadcast_to(x, batch_shape + x.shape[x.ndim - rank :]).astype(dtype), form
-    )
+    cast = map_leaves(lambda rank, x: la.broadcast_batch(x, batch_shape, rank).astype(dtype), form)
     widened = float(jnp.finfo(form.scale.dtype).eps / jnp.finfo(dtype).eps)
     if widened <= 1:
         return cast
@@ -120,7 +118,7 @@ def add_at(anchor: Array, a: Form, b: Form) -> Form:
     scale, lost = la.two_sum(a.scale, b.scale)
     scale, tail = la.two_sum(scale, lost + a.scale_tail + b.scale_tail)
     rounding = jax.tree.map(jnp.add, a.rounding, b.rounding)
-    # An addition errs by at most half a spacing of its result, and by no more than its smaller term.
+    # An addition errs by up to half a spacing of its result, unless one term is zero.
     wa, wb = _weights(a), _weights(b)
     added = jnp.where((wa > 0) & (wb > 0), 0.25 * (wa + wb), 0)
     rounding = rounding._replace(curvature=rounding.curvature + added)
@@ -132,9 +130,10 @@ def add_at(anchor: Array, a: Form, b: Form) -> Form:
 def multiply(a: Form, b: Form) -> Form:
     """The product of two forms of one batch shape, about their anchors' average weighted by diag Λ."""
     wa, wb = _weights(a), _weights(b)
-    # Stepping from the sharper side leaves its anchor exactly in place when the other is vague.
-    from_a = a.anchor + _ratio(wb, wa + wb) * (b.anchor - a.anchor)
-    from_b = b.anchor + _ratio(wa, wa + wb) * (a.anchor - b.anchor)
+    # Stepping from the sharper side leaves its anchor exactly in place when the other is vague. Dividing
+    # last leaves no multiply-add, which XLA might round differently in each kernel that needs the anchor.
+    from_a = a.anchor + _ratio(wb * (b.anchor - a.anchor), wa + wb)
+    from_b = b.anchor + _ratio(wa * (a.anchor - b.anchor), wa + wb)
     return add_at(lax.stop_gradient(jnp.where(wa >= wb, from_a, from_b)), a, b)
 
 

@@ -17,6 +17,8 @@ from .form import Form, map_leaves, multiply_many
 from .gaussian import Gaussian, accept, align, wrap
 from .refusal import BeliefError, Fault, flag, is_traced, worst
 
+_STACKED_AT_ONCE = 16
+
 
 def measurement(z: Data, *, cov: Data = None, var: Data = None, std: Data = None) -> Gaussian:
     """The likelihood N(z; x, noise) of reading the state itself, as a belief over x.
@@ -27,7 +29,7 @@ def measurement(z: Data, *, cov: Data = None, var: Data = None, std: Data = None
     >>> jg.measurement([2.0, float("nan")], var=0.5).precision.tolist()
     [[2.0, 0.0], [0.0, 0.0]]
     """
-    return accept("measurement", construct.centred("z", z, cov, var, std, gaps=True))
+    return accept(construct.centred("z", z, cov, var, std, gaps=True))
 
 
 def fuse(beliefs: Gaussian | Sequence[Gaussian], axis: int | Sequence[int] | None = 0) -> Gaussian:
@@ -37,7 +39,7 @@ def fuse(beliefs: Gaussian | Sequence[Gaussian], axis: int | Sequence[int] | Non
     a new first axis. Sums are pairwise, so rounding does not grow with the count. No value is refused.
 
     >>> jg.fuse(jg.measurement([[1.0], [2.0], [6.0]], var=3.0))
-    Gaussian(mean=[3.], std=[1.], log_evidence=-5.819)
+    Gaussian(mean=[3], std=[1], log_evidence=-5.81913)
     """
     form = _batch(beliefs)
     rank = form.scale.ndim
@@ -152,14 +154,15 @@ def _batch(beliefs: Gaussian | Sequence[Gaussian]) -> Form:
             "cannot fuse an empty list, which has no dimension. Start it with Gaussian.flat(dim)."
         )
     forms = [_form_of("each belief", belief) for belief in beliefs]
-    while len(forms) > _STACKED_AT_ONCE:
-        break
-    return _stack(forms)
-
-
-_STACKED_AT_ONCE = 32
+    if len(forms) <= _STACKED_AT_ONCE:
+        return _stack(forms)
+    # Pieces of one length share a compilation, where one call for a long list would compile for minutes.
+    shapes = {form.scale.shape: form for form in forms}
+    widest = align(*shapes.values(), max(forms, key=lambda form: form.scale.dtype.itemsize))[0]
+    pieces = [_stack(forms[i : i + _STACKED_AT_ONCE], widest) for i in range(0, len(forms), _STACKED_AT_ONCE)]
+    return jax.tree.map(lambda *leaves: jnp.concatenate(leaves), *pieces)
 
 
 @jax.jit
-def _stack(forms: list[Form]) -> Form:
-    return jax.tree.map(lambda *leaves: jnp.stack(leaves), *align(*forms))
+def _stack(forms: list[Form], *like: Form) -> Form:
+    return jax.tree.map(lambda *leaves: jnp.stack(leaves), *align(*forms, *like)[: len(forms)])

@@ -11,8 +11,9 @@ from jaxtyping import Array, Bool, Float
 
 from . import construct, readout
 from .arrays import Data, Inputs, common_batch
-from .form import Form, broadcast, map_leaves, multiply
-from .refusal import Checkable, Fault, is_traced, refuse
+from .form import Form, broadcast, multiply
+from .indexing import take
+from .refusal import Checkable, is_traced, refuse
 
 if TYPE_CHECKING:
     from .linear import LinearGaussian
@@ -30,7 +31,7 @@ class Gaussian(Checkable):
 
     >>> fused = jg.Gaussian.from_moments(5.0, var=4.0) * jg.measurement(6.5, var=1.0)
     >>> fused
-    Gaussian(mean=[6.2], std=[0.8944], log_evidence=-1.949)
+    Gaussian(mean=[6.2], std=[0.894427], log_evidence=-1.94866)
     """
 
     _form: Form
@@ -50,7 +51,7 @@ class Gaussian(Checkable):
         >>> jg.Gaussian.from_moments([0.0, 1.0], std=[1.0, 2.0]).precision.tolist()
         [[1.0, 0.0], [0.0, 0.25]]
         """
-        return accept("from_moments", construct.centred("mean", mean, cov, var, std, gaps=False))
+        return accept(construct.centred("mean", mean, cov, var, std, gaps=False))
 
     @staticmethod
     def from_canonical(info: Data, precision: Data) -> "Gaussian":
@@ -62,14 +63,14 @@ class Gaussian(Checkable):
         [3.0]
         """
         inputs = Inputs(info=info, precision=precision)
-        return accept("from_canonical", construct.canonical(inputs.vector("info"), inputs.array("precision")))
+        return accept(construct.canonical(inputs.vector("info"), inputs.array("precision")))
 
     @staticmethod
     def flat(dim: int, batch_shape: int | Sequence[int] = (), dtype: Any = None) -> "Gaussian":
         """The constant 1: no knowledge, and the unit of `*`. `dtype` defaults to JAX's default float.
 
         >>> jg.Gaussian.flat(2)
-        Gaussian(improper, dim=2, info=[0. 0.], precision=[[0. 0.] [0. 0.]])
+        Gaussian(improper, dim=2, info=[0, 0], precision=[[0, 0], [0, 0]])
         """
         dtype = jax.dtypes.canonicalize_dtype(float if dtype is None else dtype)
         if dtype not in (jnp.float32, jnp.float64):
@@ -161,7 +162,7 @@ class Gaussian(Checkable):
 
         >>> first_coordinate = jg.LinearGaussian([[1.0, 0.0]], var=1.0)
         >>> jg.Gaussian.from_moments([0.0, 0.0], var=1.0).update(first_coordinate, [2.0])
-        Gaussian(mean=[1. 0.], std=[0.7071 1.    ], log_evidence=-2.266)
+        Gaussian(mean=[1, 0], std=[0.707107, 1], log_evidence=-2.26551)
         """
         if not hasattr(model, "_update"):
             raise TypeError(f"model must be a LinearGaussian, got {type(model).__name__}.")
@@ -176,21 +177,7 @@ class Gaussian(Checkable):
     def __getitem__(self, index: Any) -> "Gaussian":
         """Index the batch axes as NumPy would. A traced index that is out of range gives a refused member."""
         parts = index if isinstance(index, tuple) else (index,)
-        parts = tuple(np.asarray(p) if isinstance(p, list) or hasattr(p, "to_numpy") else p for p in parts)
-        # JAX clamps an index that is out of range, so NumPy judges it first, on an array with no data.
-        known = tuple(np.zeros(p.shape, p.dtype) if isinstance(p, jax.core.Tracer) else p for p in parts)
-        try:
-            np.empty(self.batch_shape, np.dtype([]))[known]
-        except IndexError as error:
-            raise IndexError(f"indexing applies to the batch shape {self.batch_shape}: {error}") from None
-
-        def take(rank: int, x: Array, fill: float = 0) -> Array:
-            trailing = (slice(None),) * rank if any(p is Ellipsis for p in parts) else ()
-            return jnp.asarray(x).at[parts + trailing].get(mode="fill", fill_value=fill)
-
-        return wrap(
-            map_leaves(take, self._form)._replace(fault=take(0, self._form.fault, int(Fault.BAD_INDEX)))
-        )
+        return wrap(take(self._form, parts))
 
     def __iter__(self) -> Iterator["Gaussian"]:
         if not self.batch_shape:
@@ -207,19 +194,23 @@ class Gaussian(Checkable):
             if form.fault != 0:
                 return f"Gaussian(refused, dim={self.dim}; jaxgauss.check gives the cause)"
             if self.is_proper():
-                label, shown = "", (readout.mean, readout.std, readout.log_evidence)
+                shown = {"mean": readout.mean, "std": readout.std, "log_evidence": readout.log_evidence}
             else:
-                label, shown = f"improper, dim={self.dim}, ", (readout.info, readout.precision)
-            texts = (
-                f"{f.__name__}={np.array2string(np.asarray(f(form)[0]), precision=4 if f is not readout.log_evidence else 3, threshold=36)}"
-                for f in shown
-            )
-            return f"Gaussian({label}{', '.join(texts)})".replace("\n", "")
+                shown = {f"improper, dim={self.dim}, info": readout.info, "precision": readout.precision}
+            texts = (f"{label}={_brief(answer(form)[0])}" for label, answer in shown.items())
+            return f"Gaussian({', '.join(texts)})"
 
     def _check(self, proper: bool) -> None:
         refuse("belief", None, self._form.fault)
         if proper:
             _ = self.mean, self.log_evidence
+
+
+def _brief(x: Array) -> str:
+    text = np.array2string(
+        np.asarray(x), threshold=36, separator=", ", formatter={"float_kind": "{:.6g}".format}
+    )
+    return " ".join(text.split())
 
 
 def wrap(form: Form) -> Gaussian:
@@ -229,9 +220,9 @@ def wrap(form: Form) -> Gaussian:
     return belief
 
 
-def accept(what: str, form: Form) -> Gaussian:
+def accept(form: Form) -> Gaussian:
     """The belief of a form made from users' input, or the error that the input earned."""
-    return wrap(refuse(what, form, form.fault))
+    return wrap(refuse("belief", form, form.fault))
 
 
 def align(*forms: Form, **batch_shapes: tuple[int, ...]) -> list[Form]:

@@ -1,5 +1,7 @@
 """Linear Gaussian models, and the beliefs that their observations give."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,7 +10,7 @@ from jaxtyping import Array, Float
 
 from .. import _linalg as la
 from .arrays import Data, Inputs, common_batch, require_dim, require_last_axis
-from .construct import constant, finite, observation
+from .construct import finite, observation
 from .form import Form, add_at, broadcast, fresh
 from .gaussian import Gaussian, accept, wrap
 from .noise import Noise, named_noise
@@ -60,7 +62,7 @@ class LinearGaussian(Checkable):
     @property
     def batch_shape(self) -> tuple[int, ...]:
         """The batch axes that the parts broadcast to."""
-        return _batch_shape(self.matrix, self.offset, self.about, self._noise)
+        return self.matrix.shape[:-2]
 
     def likelihood(self, y: Data, near: Data = None) -> Gaussian:
         """N(y; matrix (x − about) + offset, noise) as a belief over x. It is improper unless y pins all of x.
@@ -74,11 +76,11 @@ class LinearGaussian(Checkable):
         """
         inputs = Inputs(self.matrix.dtype, y=y, near=self.about if near is None else near)
         form = _likelihood(self, inputs.vector("y"), inputs.remainder("y"), inputs.vector("near"))
-        return accept("likelihood", form)
+        return accept(form)
 
     def _update(self, belief: Gaussian, y: Data) -> Gaussian:
         inputs = Inputs(self.matrix.dtype, belief.dtype, y=y)
-        return wrap(refuse("update", *_update(self, inputs.vector("y"), inputs.remainder("y"), belief._form)))
+        return wrap(refuse("belief", *_update(self, inputs.vector("y"), inputs.remainder("y"), belief._form)))
 
     def _check(self, proper: bool) -> None:
         refuse("LinearGaussian", None, _model_fault(self.matrix, self.offset, self.about, self._noise))
@@ -89,13 +91,6 @@ class LinearGaussian(Checkable):
         noise = "exact" if self._noise is None else f"noise={self._noise.kind}"
         rows, dim = self.matrix.shape[-2:]
         return f"LinearGaussian({dim} -> {rows}, {noise}, batch_shape={self.batch_shape})"
-
-
-def _batch_shape(matrix: Array, offset: Array, about: Array, noise: Noise | None) -> tuple[int, ...]:
-    noise_shape = {} if noise is None else {noise.kind: noise.batch_shape}
-    return common_batch(
-        matrix=matrix.shape[:-2], offset=offset.shape[:-1], about=about.shape[:-1], **noise_shape
-    )
 
 
 def _model_fault(matrix: Array, offset: Array, about: Array, noise: Noise | None) -> Array:
@@ -117,76 +112,82 @@ def _model_parts(matrix: Array, offset: tuple, about: tuple, noise: Noise | None
 
     (shift, shift_lost), (origin, origin_lost) = vector("offset", *offset, rows), vector("about", *about, dim)
     noise = None if noise is None else noise.shaped(rows)
-    _batch_shape(matrix, shift, origin, noise)
-    moved = la.matvec(lax.stop_gradient(finite(matrix, 2)[0]), origin_lost)
-    remainder = jnp.subtract(*jnp.broadcast_arrays(shift_lost, moved))
-    return (matrix, shift, origin, noise, remainder), _model_fault(matrix, shift, origin, noise)
+    noise_shape = {} if noise is None else {noise.kind: noise.batch_shape}
+    batch = common_batch(
+        matrix=matrix.shape[:-2], offset=shift.shape[:-1], about=origin.shape[:-1], **noise_shape
+    )
+    fault = _model_fault(matrix, shift, origin, noise)
+    # Every part gets the whole batch shape, so that vmap and scan can run over a model.
+    shift, origin, shift_lost = (la.broadcast_batch(x, batch, 1) for x in (shift, origin, shift_lost))
+    matrix = la.broadcast_batch(matrix, batch, 2)
+    remainder = shift_lost - la.matvec(lax.stop_gradient(finite(matrix, 2)[0]), origin_lost)
+    return (matrix, shift, origin, None if noise is None else noise.broadcast(batch), remainder), fault
 
 
-def _observe(model: LinearGaussian, y: Array, y_lost: Array | None, prior: Form) -> Form:
-    """The likelihood of y, anchored at the mode of its product with `prior` that is nearest the prior's anchor."""
+def _observe(model: LinearGaussian, y: Array, y_lost: Array | None, near: Array, prior: Form | None) -> Form:
+    """The likelihood of y, anchored at the mode of its product with `prior` that is nearest to `near`."""
     if model._noise is None:
         raise BeliefError(
             "likelihood refused: an exact model has infinite precision, which a Gaussian cannot hold. Give "
             "the model noise with cov=, var= or std=."
         )
-    model, (rows, dim) = jax.tree.map(lambda x: x.astype(y.dtype), model), model.matrix.shape[-2:]
-    require_last_axis("y", y, rows)
-    batch = common_batch(model=model.batch_shape, y=y.shape[:-1], x=prior.scale.shape)
-    y, observed, bad_y = observation(y)
-    (matrix, bad_matrix), (offset, bad_offset) = finite(model.matrix, 2), finite(model.offset)
-    about, bad_about = finite(model.about)
-    weight = model._noise.weight(observed)  # pyright: ignore[reportOptionalMemberAccess]
-    weighted = weight.times(matrix)
-    precision = la.symmetrise(la.gram(matrix, weighted))
+    noise = jax.tree.map(lambda x: x.astype(y.dtype), model._noise)
+    require_last_axis("y", y, model.matrix.shape[-2])
+    batch = common_batch(model=model.batch_shape, y=y.shape[:-1], x=near.shape[:-1])
 
     def full(x: Array) -> Array:
-        return jnp.broadcast_to(x, (*batch, x.shape[-1]))
+        return jnp.broadcast_to(x, (*batch, x.shape[-1])).astype(y.dtype)
 
+    y, observed, bad_y = observation(y)
+    matrix, bad_matrix = finite(model.matrix.astype(y.dtype), 2)
+    (offset, bad_offset), (about, bad_about) = finite(full(model.offset)), finite(full(model.about))
+    near, bad_near = finite(full(lax.stop_gradient(near)))
+    weight = noise.weight(observed)
+    weighted = weight.times(matrix)
+    precision = la.symmetrise(la.gram(matrix, weighted))
     lost = -full(model._remainder) if y_lost is None else full(y_lost) - full(model._remainder)
 
     def residual_and_slope(x: Array) -> tuple[Array, Array]:
-        residual = (full(y) - full(offset) - la.matvec(matrix, x - full(about))) + lost
-        residual = jnp.where(full(observed), residual, 0)
+        residual = (full(y) - offset - la.matvec(matrix, x - about)) + lost
+        residual = jnp.where(jnp.broadcast_to(observed, residual.shape), residual, 0)
         return residual, la.gram(weighted, residual[..., None])[..., 0]
 
-    # Any anchor gives the same function, so damping here biases nothing; it only keeps flat directions still.
-    both = lax.stop_gradient(jnp.add(*jnp.broadcast_arrays(precision, prior.precision)))
-    entries = la.diagonal(both)
-    damping = jnp.where(entries > 0, 8 * dim * jnp.finfo(y.dtype).eps * entries, 1)
-    damped_inverse = la.invert(both + la.diagonal_matrix(damping)).matrix
-    anchor = start = full(prior.anchor)
-    for _ in range(2):
-        slope = residual_and_slope(anchor)[1] + full(prior.slope) - la.matvec(prior.precision, anchor - start)
-        anchor = lax.stop_gradient(anchor + la.matvec(damped_inverse, slope))
+    def joint_slope(x: Array) -> Array:
+        slope = residual_and_slope(x)[1]
+        return slope if prior is None else slope + full(prior.slope) - la.matvec(prior.precision, x - near)
 
+    joint = precision if prior is None else jnp.add(*jnp.broadcast_arrays(precision, prior.precision))
+    anchor = _approach_mode(joint_slope, joint, near)
     residual, slope = residual_and_slope(anchor)
     misfit = la.pairwise_sum(residual * weight.times(residual[..., None])[..., 0], -1)
     scale = jnp.broadcast_to(weight.log_normaliser, batch) - 0.5 * misfit
-    entry_weight = full(weight.diagonal)
-    size = la.pairwise_sum(
-        jnp.multiply(*jnp.broadcast_arrays(weight.diagonal[..., None], matrix))
-        * lax.broadcast_to_rank(matrix, max(matrix.ndim, weight.diagonal.ndim + 1)),
-        -2,
-    )
-    erased = flag(
-        la.fold(jnp.logical_or, entry_weight * lost * lost > MEAN_TOLERANCE**2), Fault.ROUNDED_INPUT, y.dtype
-    )
-    fault = worst(bad_y, bad_matrix, bad_offset, bad_about, weight.fault, erased)
-    misfit_size = la.pairwise_sum(entry_weight * residual * residual, -1)
-    return fresh(
-        anchor, scale, slope, precision, fault, jnp.maximum(size, la.diagonal(precision)), 0.5 * misfit_size
-    )
+
+    # With correlated noise the terms behind Λ and the misfit can be much larger than their sums.
+    size = la.diagonal(precision)
+    if weight.matrix is not None:
+        size = jnp.maximum(size, la.matvec((matrix * matrix).mT, weight.diagonal))
+    misfit_size = 0.5 * la.dot(weight.diagonal, residual * residual)
+    erased = la.fold(jnp.logical_or, full(weight.diagonal) * lost * lost > MEAN_TOLERANCE**2)
+    faults = (bad_y, bad_matrix, bad_offset, bad_about, bad_near, flag(erased, Fault.ROUNDED_INPUT, y.dtype))
+    return fresh(anchor, scale, slope, precision, worst(weight.fault, *faults), size, misfit_size)
+
+
+def _approach_mode(slope_at: Callable[[Array], Array], precision: Array, start: Array) -> Array:
+    """Two damped Newton steps. Any anchor gives the same function, so the damping biases nothing."""
+    precision = lax.stop_gradient(precision)
+    entries = la.diagonal(precision)
+    damping = jnp.where(entries > 0, 8 * start.shape[-1] * jnp.finfo(start.dtype).eps * entries, 1)
+    inverse = la.invert(precision + la.diagonal_matrix(damping))
+    gain = jnp.where(jnp.isfinite(inverse.condition)[..., None, None], inverse.matrix, 0)
+    # Along a flat direction the steps magnify rounding. A loop makes XLA compute them once; written out, it
+    # would repeat them in several kernels, which would then disagree about the anchor.
+    return lax.fori_loop(0, 2, lambda _, x: lax.stop_gradient(x + la.matvec(gain, slope_at(x))), start)
 
 
 @jax.jit
 def _likelihood(model: LinearGaussian, y: Array, y_lost: Array | None, near: Array) -> Form:
-    dim = model.matrix.shape[-1]
-    require_last_axis("near", near, dim)
-    near, bad_near = finite(lax.stop_gradient(near))
-    flat = constant(dim, (), y.dtype)
-    form = _observe(model, y, y_lost, flat._replace(anchor=near, scale=jnp.zeros_like(bad_near)))
-    return form._replace(fault=worst(form.fault, bad_near))
+    require_last_axis("near", near, model.matrix.shape[-1])
+    return _observe(model, y, y_lost, near, None)
 
 
 @jax.jit
@@ -196,7 +197,7 @@ def _update(model: LinearGaussian, y: Array, y_lost: Array | None, prior: Form) 
             f"the model's matrix must have shape (..., m, {prior.anchor.shape[-1]}) to match the belief, got "
             f"{model.matrix.shape}."
         )
-    likelihood = _observe(model, y, y_lost, broadcast(prior, prior.scale.shape, y.dtype))
+    likelihood = _observe(model, y, y_lost, prior.anchor, broadcast(prior, prior.scale.shape, y.dtype))
     return add_at(
         likelihood.anchor, broadcast(prior, likelihood.scale.shape, y.dtype), likelihood
     ), likelihood.fault

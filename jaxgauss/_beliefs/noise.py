@@ -66,6 +66,9 @@ class Noise(eqx.Module):
     def batch_shape(self) -> tuple[int, ...]:
         return self.value.shape[: -2 if self.kind == "cov" else -1]
 
+    def broadcast(self, batch_shape: tuple[int, ...]) -> "Noise":
+        return Noise(la.broadcast_batch(self.value, batch_shape, 2 if self.kind == "cov" else 1), self.kind)
+
     def fault(self) -> Float[Array, "*batch"]:
         """Whether this is noise at all. It may be singular, which `weight` does not allow."""
         value, dtype = lax.stop_gradient(self.value), self.value.dtype
@@ -126,12 +129,10 @@ def _shared_weight(cov: Array, observed: Array) -> Weight:
 
     def copy() -> Weight:
         kept = jnp.broadcast_to(seen, batch).astype(cov.dtype)
-        ranks = (2, 1, 0, 0)
+        matrix = kept[..., None, None] * la.broadcast_batch(once.matrix, batch, 2)  # pyright: ignore[reportArgumentType]
+        entries = kept[..., None] * la.broadcast_batch(once.diagonal, batch, 1)
         return Weight(
-            *(
-                jnp.multiply(*jnp.broadcast_arrays(kept[(..., *[None] * rank)], x))
-                for rank, x in zip(ranks, once, strict=True)
-            )
+            matrix, entries, kept * jnp.broadcast_to(once.log_normaliser, batch), jnp.zeros_like(kept)
         )
 
     return lax.cond(

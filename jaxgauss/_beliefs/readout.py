@@ -16,7 +16,8 @@ from .refusal import Fault, flag, poison, worst
 
 MEAN_TOLERANCE = 0.1  # standard deviations
 _SCALE_TOLERANCE = 0.1  # nats
-_SPACINGS = 8  # of the float that holds an answer, allowed on top of either
+# Allowed on top of those, in eps times the answer itself. An evidence is a sum of many rounded terms.
+_MEAN_SPACINGS, _SCALE_SPACINGS = 2, 8
 
 Answer = tuple[Array, Array]
 
@@ -54,12 +55,12 @@ def _mean_fault(form: Form, solved: Solved) -> Array:
     # By Cauchy-Schwarz on the slope of the rounding error, in standard deviations.
     error = jnp.sqrt(2 * jnp.abs(solved.scale_error) * solved.variance_error)
     spacing = jnp.finfo(error.dtype).eps * jnp.abs(form.anchor + solved.inverse.solution)
-    within = (error - MEAN_TOLERANCE)[..., None] * jnp.sqrt(solved.variance) <= _SPACINGS * spacing
+    within = (error - MEAN_TOLERANCE)[..., None] * jnp.sqrt(solved.variance) <= _MEAN_SPACINGS * spacing
     return worst(solved.fault, flag(~la.fold(jnp.logical_and, within), Fault.ROUNDED_MEAN, error.dtype))
 
 
 def _scale_fault(value: Array, error: Array) -> Array:
-    excess = error - _SPACINGS * jnp.finfo(value.dtype).eps * jnp.abs(value)
+    excess = error - _SCALE_SPACINGS * jnp.finfo(value.dtype).eps * jnp.abs(value)
     return flag(~((excess <= _SCALE_TOLERANCE) & jnp.isfinite(value)), Fault.ROUNDED_SCALE, value.dtype)
 
 
@@ -116,10 +117,8 @@ def _step_to(form: Form, x: Array, remainder: Array | None) -> tuple[Array, Arra
 @jax.jit
 def log_value(form: Form, x: Array, remainder: Array | None) -> Answer:
     step, fault = _step_to(form, x, remainder)
-    moved = move(
-        broadcast(form, step.shape[:-1], step.dtype)._replace(precision=form.precision.astype(step.dtype)),
-        step,
-    )
+    shared = broadcast(form, form.scale.shape, step.dtype).precision  # one matrix for many points
+    moved = move(broadcast(form, step.shape[:-1], step.dtype)._replace(precision=shared), step)
     value = moved.scale + moved.scale_tail
     error = jnp.finfo(value.dtype).eps * moved.rounding.level
     return _answer(value, form.fault, fault, _scale_fault(value, error))

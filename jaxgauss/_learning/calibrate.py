@@ -16,6 +16,7 @@ from .scoring import maximise
 from .sensor_model import Parameters, SensorModel, mean_jacobian
 
 _RESOLUTION = 1e-6  # of the readings' spread: a standard deviation below this counts as zero
+_FAINTEST_SIGNAL = 1e-3  # the items' variance over that of a fused reading
 
 
 def calibrate(
@@ -99,6 +100,12 @@ def _calibrate_coordinate(
         )
     estimate = maximise(model, start, free, np.maximum(_RESOLUTION * spread, digits) ** 2, max_steps)
 
+    if gain and estimate.theta.signal < _FAINTEST_SIGNAL:
+        raise BeliefError(
+            f"cannot identify the gains of {names(table.sensors, ones)}{where}: the items differ far less than "
+            "the noise does. Add items of other sizes, or pass gain=False."
+        )
+
     # The search's parameters, restated in the reference sensor's units, with errors by the delta method.
     theta, posterior, root = estimate.theta, estimate.posterior, Parameters.of(estimate.root)
     unit = theta.loading[reference]
@@ -146,7 +153,7 @@ def _start_with_gains(model: SensorModel, bias: bool) -> Parameters:
     means = model.by_sensor(model.values) / model.count
     centred = model.values - means[model.sensor]
     spread = np.sqrt(model.by_sensor(centred**2) / model.count)
-    scores = centred / np.where(spread > 0, spread, 1)[model.sensor]
+    scores = (centred if bias else model.values) / np.where(spread > 0, spread, 1)[model.sensor]
     table = sparse.csr_array((scores, (model.item, model.sensor)), shape=(model.items, model.sensors))
     agreement = (table.T @ table).toarray()
     signs, placed = np.zeros(model.sensors), np.argmax(model.count)
@@ -159,6 +166,6 @@ def _start_with_gains(model: SensorModel, bias: bool) -> Parameters:
     if (
         not bias
     ):  # the means too are proportional to the loadings, and say more about them when they are large
-        centre = np.mean(means / np.where(spread > 0, loading, 1))
+        centre = max(means / np.where(spread > 0, loading, np.inf), key=abs)
         loading = (loading + means * centre) / (1 + centre**2) * (spread > 0)
     return Parameters(np.array([centre]), np.zeros(model.sensors), loading, 0.2 * spread**2)

@@ -5,6 +5,8 @@ the readings where a gradient method takes hundreds, and it finds a zero varianc
 logarithms would only drift towards it.
 """
 
+from collections import deque
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +17,8 @@ from .sensor_model import Matrix, Parameters, Posterior, SensorModel, Vector
 
 _SHRINK = 30  # the most that one step may divide a variance by
 _NEGLIGIBLE = 1e-7  # of the variance that the other sensors leave in an item
+_MEMORY = 20  # steps whose change of score corrects the information
+_NEAR = 1.0  # nats still to gain, below which those steps are short enough to go by
 _CONVERGED = 1e-11  # nats still to gain
 _ROUNDING = 1e-5  # nats: a gain this small that no longer shrinks is the rounding of the score
 
@@ -30,11 +34,36 @@ class Estimate(NamedTuple):
 
 def _factor(information: Matrix) -> Matrix:
     """An upper Cholesky factor, steadied by a ridge the size of rounding, which does not move the optimum."""
-    size = np.sqrt(np.diag(information))
+    size = np.sqrt(np.abs(np.diag(information)))
+    size[size == 0] = 1
     scaled = information / np.outer(size, size)
+    scaled = 0.5 * (scaled + scaled.T)
     lowest = linalg.eigvalsh(scaled, subset_by_index=(0, 0))[0]
-    ridge = 4 * len(size) * np.finfo(float).eps - 2 * min(lowest, 0)
+    ridge = 4 * len(size) * np.finfo(float).eps * np.abs(scaled).max() - 2 * min(lowest, 0)
     return linalg.cholesky(scaled + ridge * np.eye(len(size))) * size
+
+
+def _corrected(information: Matrix, secants: Iterable[tuple[Vector, Vector]]) -> Matrix:
+    """Damped BFGS updates, which matter when the data are unlike the model and scoring alone would crawl."""
+    for step, fall in secants:
+        expected = information @ step
+        predicted, found = step @ expected, step @ fall
+        trust = 1 if found >= min(0.2 * predicted, predicted) else 0.8 * predicted / (predicted - found)
+        fall = trust * fall + (1 - trust) * expected
+        if predicted > 0 and step @ fall > 0:  # false only by rounding
+            information = information + np.outer(fall, fall / (step @ fall))
+            information -= np.outer(expected, expected / predicted)
+    return information
+
+
+def _moved(x: Vector, free: Bool[np.ndarray, " k"], step: Vector) -> Vector:
+    """x + step, bent so that the means, loading × centre, move in a straight line where they are large."""
+    moved = x.copy()
+    moved[free] += step
+    old, new = Parameters.of(x), Parameters.of(moved)
+    bend = (new.loading - old.loading) * (new.centre - old.centre)
+    new.loading[:] -= bend * new.centre / (1 + new.centre**2)
+    return moved
 
 
 def _bounded_step(
@@ -78,34 +107,38 @@ def maximise(
             model.score(Parameters.of(x), posterior)[free],
         )
 
-    x, steps, previous = np.concatenate(start), 0, np.inf
+    x, steps, previous, secants = np.concatenate(start), 0, np.inf, deque(maxlen=_MEMORY)
     posterior, value, score = visit(x)
     while True:
         theta = Parameters.of(x)
-        factor = _factor(model.information(theta)[np.ix_(free, free)])
-        floor = _floor(model, theta, resolution)
-        step, at_zero = _bounded_step(factor, score, np.maximum(theta.var / _SHRINK, floor) - theta.var)
+        information = model.information(theta)[np.ix_(free, free)]
+        lower = np.maximum(theta.var / _SHRINK, _floor(model, theta, resolution)) - theta.var
+        step, at_zero = _bounded_step(_factor(_corrected(information, secants)), score, lower)
         slope = score @ step
-        converged = slope < _CONVERGED or previous <= slope < _ROUNDING
-        if converged or steps == max_steps:
+        converged = slope < _CONVERGED or (previous <= slope < _ROUNDING and not secants)
+        if converged or steps == max_steps or (model.gain and theta.signal < _NEGLIGIBLE):
             break
-        length, trial, noise = (
-            1.0,
-            x.copy(),
-            1e-12 * np.abs(posterior.log_evidence[model.read]).sum() + 0.1 * _ROUNDING,
-        )
-        while length > 1e-12:
-            trial[free] = x[free] + length * step
+        noise = 1e-12 * np.abs(posterior.log_evidence[model.read]).sum() + 0.1 * _ROUNDING
+        length = 1.0
+        while length > 1e-9:
+            trial = _moved(x, free, length * step)
             visited = visit(trial)
-            end_slope = visited[2] @ step
+            end_slope = visited[2] @ (2 * (trial - x)[free] / length - step)  # along the bent path
             if visited[1] >= value - noise and end_slope >= -0.5 * slope:
                 break
             length *= np.clip(slope / (slope - end_slope), 0.1, 0.6) if end_slope < 0 else 0.3
         else:
-            converged = slope < _ROUNDING
-            break
+            if not secants:
+                converged = slope < _ROUNDING
+                break
+            secants.clear()
+            continue
+        secants.append(((trial - x)[free], score - visited[2]))
+        if slope > _NEAR or previous <= slope < _ROUNDING:
+            secants.clear()
         x, (posterior, value, score), steps, previous = trial, visited, steps + 1, slope
 
+    factor = _factor(information)
     root = np.zeros((len(x), len(factor)))
     root[free] = linalg.solve_triangular(factor, np.eye(len(factor)))
     return Estimate(theta, root, at_zero & converged, posterior, bool(converged), steps)

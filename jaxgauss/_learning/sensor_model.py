@@ -31,6 +31,11 @@ class Parameters(NamedTuple):
     loading: Vector
     var: Vector
 
+    @property
+    def signal(self) -> float:
+        """With gains, the items' variance over that of all the sensors' readings of one item, fused."""
+        return (self.loading**2 / self.var).sum()
+
     @staticmethod
     def of(vector: np.ndarray) -> "Parameters":
         return Parameters(vector[:1], *np.split(vector[1:], 3))
@@ -99,6 +104,10 @@ class SensorModel:
         """The gradient of the log evidence: by Fisher's identity, the posterior mean of the joint's."""
         mean, var, loading = posterior.mean[self.item], posterior.var[self.item], theta.loading[self.sensor]
         residual = self.values - theta.offset[self.sensor] - loading * mean
+        # One refinement of the mean, without which a nearly exact sensor's residual would be all rounding.
+        pull = np.bincount(self.item, loading * residual / theta.var[self.sensor], self.items)
+        pull -= (posterior.mean - theta.centre) if self.gain else 0
+        residual -= loading * var * pull[self.item]
         excess = (residual**2 + loading**2 * var) / theta.var[self.sensor] - 1
         centre = (posterior.mean - theta.centre).sum() if self.gain else 0.0
         parts = (residual, residual * mean - loading * var, 0.5 * excess)

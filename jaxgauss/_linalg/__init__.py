@@ -3,6 +3,7 @@
 from .elementwise import diagonal, diagonal_matrix, fold, patch, reciprocal, symmetrise
 from .elimination import asymmetry_tolerance
 from .inverse import Inverse, asymmetric, cholesky, invert
+from .primitive import broadcast_batch
 from .products import dot, gram, matmul, matvec
 from .sums import pairwise_sum, segment_sum, two_sum
 
@@ -10,6 +11,7 @@ __all__ = [
     "Inverse",
     "asymmetric",
     "asymmetry_tolerance",
+    "broadcast_batch",
     "cholesky",
     "diagonal",
     "diagonal_matrix",

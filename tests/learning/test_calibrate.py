@@ -237,6 +237,13 @@ def test_a_very_good_sensor_with_repeats_is_not_zero(rng):
     assert_allclose(result.var, std[1:] ** 2, rtol=0.2)
 
 
+@pytest.mark.parametrize("bias", [True, False])
+def test_gains_need_items_that_differ(rng, bias):
+    z = np.array([100.0, 200.0, -50.0]) + np.linalg.qr(np.c_[np.ones(50), rng.normal(size=(50, 3))])[0][:, 1:]
+    with pytest.raises(jg.BeliefError, match="cannot identify the gain"):
+        jg.calibrate(z, gain=True, bias=bias)
+
+
 def test_an_unconverged_calibration_refuses_its_beliefs(rng):
     z = simulate(rng)
     with pytest.warns(RuntimeWarning, match="did not converge"):

@@ -1,0 +1,1 @@
+"""Timings beside the fastest peer. Run `python -m benchmarks --help`."""

@@ -1,0 +1,49 @@
+"""`calibrate`, on simulated readings."""
+
+from functools import partial
+
+import numpy as np
+
+import jaxgauss as jg
+
+from .harness import Case, Row
+
+
+def fleet(count, scale, sensors=200, per_item=5):
+    rng, count = np.random.default_rng(0), int(count * scale)
+    var, sensor, item = (
+        rng.uniform(0.5, 2, sensors),
+        rng.integers(0, sensors, count),
+        np.arange(count) // per_item,
+    )
+    values = (
+        rng.normal(0, 5, count)[item] + rng.normal(size=sensors)[sensor] + rng.normal(0, var[sensor] ** 0.5)
+    )
+
+    def learn(values, sensor, item):
+        return jg.calibrate(values, sensor=sensor, item=item).var
+
+    sampling_error = 8 * (sensors / count) ** 0.5
+    return Case(learn, None, (values, sensor, item), jit=False, expected=var, tolerance=sampling_error)
+
+
+def gains(scale):
+    """Without gaps, the model with gains is factor analysis with one factor."""
+    from statsmodels.multivariate.factor import Factor
+
+    rng, items = np.random.default_rng(0), int(10_000 * scale)
+    table = rng.normal(size=(items, 1)) * rng.uniform(1, 2, 10) + rng.normal(size=(items, 10))
+    return Case(
+        lambda table: jg.calibrate(table, gain=True).var,
+        lambda table: Factor(table, method="ml").fit().uniqueness * table.var(0),
+        (table,),
+        jit=False,
+        tolerance=1e-3,
+    )
+
+
+ROWS = [
+    Row("calibrate 100k x 200", partial(fleet, 10**5)),
+    Row("calibrate 1M x 200", partial(fleet, 10**6)),
+    Row("statsmodels factor analysis", gains, default=False),
+]

@@ -1,0 +1,156 @@
+"""float32 answers are right or refused, and ordinary ones are right."""
+
+import jax
+import jax.numpy as jnp
+import mpmath
+import numpy as np
+import pytest
+from helpers import answers, covariances, dense_posterior
+from numpy.testing import assert_allclose
+
+import jaxgauss as jg
+
+
+def assert_right_or_refused(got, want):
+    """Returns the share of members that were answered in full."""
+    (mean, cov, evidence), (true_mean, true_cov, true_evidence) = (
+        [np.asarray(x, float) for x in xs] for xs in (got, want)
+    )
+    var, true_var = (np.einsum("...ii->...i", x) for x in (cov, true_cov))
+    eps = np.finfo(got[0].dtype).eps
+    assert not (np.abs(mean - true_mean) > 0.1 * np.sqrt(true_var) + 2 * eps * np.abs(true_mean)).any()
+    assert not (np.abs(var / true_var - 1) > 0.05).any()
+    assert not (np.abs(evidence - true_evidence) > 0.1 + 8 * eps * np.abs(true_evidence)).any()
+    return np.isfinite(mean.sum(-1) + evidence).mean()
+
+
+def stacked(problems):
+    return [np.array(x) for x in zip(*map(dense_posterior, problems), strict=True)]
+
+
+@pytest.mark.parametrize("dim", [2, 6])
+def test_sharp_partial_readings_far_from_the_origin(dtype, rng, dim):
+    count = 1000
+    units, std = (
+        10 ** rng.uniform(-3, 3, (count, dim)),
+        10 ** rng.uniform(-3, 1, (count, 1)) * np.ones(dim - 1),
+    )
+    mean = units * rng.normal(size=(count, dim)) * 10 ** rng.uniform(0, 3, (count, 1))
+    matrix = rng.normal(size=(count, dim - 1, dim)) / units[:, None]
+    y = np.einsum("nij,nj->ni", matrix, mean + units * rng.normal(size=mean.shape)) + std * rng.normal(
+        size=std.shape
+    )
+    inputs = [x.astype(dtype) for x in (matrix, std, y, mean, units)]
+    want = stacked(
+        [(h, y, np.diag(s.astype(float) ** 2)), (np.eye(dim), m, np.diag(u.astype(float) ** 2))]
+        for h, s, y, m, u in zip(*inputs, strict=True)
+    )
+
+    @jax.jit
+    def three_ways(matrix, std, y, mean, units):
+        model, prior = jg.LinearGaussian(matrix, std=std), jg.Gaussian.from_moments(mean, std=units)
+        ways = prior * model.likelihood(y), prior * model.likelihood(y, near=mean), prior.update(model, y)
+        return [answers(way) for way in ways]
+
+    plain, near, updated = (assert_right_or_refused(got, want) for got in three_ways(*inputs))
+    assert plain == near == updated == 1 if dtype == np.float64 else 0.5 < plain < min(near, updated) > 0.8
+
+
+def test_ill_conditioned_readings(dtype, rng):
+    rotation = np.linalg.qr(rng.normal(size=(400, 4, 3, 3)))[0]
+    decades = np.linspace(0, 8, 400)[:, None, None, None]
+    root = rotation * 10 ** (0.5 * decades * rng.random((400, 4, 1, 3)))
+    z = (100 + (root @ rng.normal(size=(400, 4, 3, 1)))[..., 0]).astype(dtype)
+    cov = (root @ root.swapaxes(-1, -2)).astype(dtype)
+    got = jax.jit(lambda z, cov: answers(jg.fuse(jg.measurement(z, cov=cov), 1)))(z, cov)
+    want = stacked(
+        [(np.eye(3), *r) for r in zip(*member, strict=True)] for member in zip(z, cov, strict=True)
+    )
+    assert_right_or_refused(got, want)
+    assert np.isfinite(got[2][:200]).all()
+
+
+def test_results_follow_a_change_of_units_and_origin(dtype, rng):
+    z, cov = rng.integers(-200, 200, (8, 3)) / 64, covariances(rng, (8,), 3)
+    mean, spread, evidence = dense_posterior([(np.eye(3), *reading) for reading in zip(z, cov, strict=True)])
+    for units in ([1, 1, 1], [2.0**-45] * 3, [2.0**45] * 3, [2.0**-30, 1, 2.0**30]):
+        for origin in (0, 65536):
+            scale = np.outer(units, units)
+
+            def fused(factor, z=((z + origin) * units).astype(dtype), cov=(cov * scale).astype(dtype)):
+                return jg.fuse(jg.measurement(z, cov=factor * cov))
+
+            want = (mean + origin) * units, spread * scale, evidence - 7 * np.log(units).sum()
+            assert assert_right_or_refused(answers(fused(1.0)), want) == 1
+            assert_allclose(fused(1.0).log_evidence, want[2], atol=1e-3)
+            misfit = sum((r - mean) @ np.linalg.solve(c, r - mean) for r, c in zip(z, cov, strict=True))
+            assert_allclose(
+                jax.grad(lambda f, fused=fused: fused(f).log_evidence)(1.0), (misfit - 21) / 2, rtol=1e-4
+            )
+
+
+def test_a_vague_prior_meets_a_sharp_reading_far_away(dtype):
+    prior, y = jg.Gaussian.from_moments([0.0, 0.0], std=1e6), 123456.7890625
+    want = float(mpmath.log(mpmath.npdf(y, 0, mpmath.sqrt(mpmath.mpf(10) ** 12 + mpmath.mpf("1e-8")))))
+    model = jg.LinearGaussian([[1.0, 0.0]], std=1e-4)
+    reading = jg.measurement([y, np.nan], std=1e-4)
+    for posterior in (
+        prior.update(model, [y]),
+        prior * model.likelihood([y]),
+        prior * reading,
+        jg.fuse([prior, reading]),
+    ):
+        assert_allclose(posterior.log_evidence, want, atol=1e-4)
+
+
+@pytest.mark.parametrize("order", ["random", "sorted"])
+def test_a_long_run_of_products(dtype, rng, order):
+    z = (1000 + 0.3 * rng.normal(size=100_000)).astype(dtype)
+    z = np.sort(z) if order == "sorted" else z
+    last, _ = jax.lax.scan(lambda b, z: (b * jg.measurement(z, std=0.3), None), jg.Gaussian.flat(1), z)
+    z, count = z.astype(float), len(z)
+    evidence = -0.5 * (count * z.var() / 0.09 + (count - 1) * np.log(2 * np.pi * 0.09) + np.log(count))
+    answered = assert_right_or_refused(jax.jit(answers)(last), ([z.mean()], [[0.09 / count]], evidence))
+    assert answered or (order, dtype) == ("sorted", np.float32)
+
+
+def test_a_million_readings_at_once(dtype, rng):
+    z = (10 + rng.normal(size=10**6)).astype(dtype)
+    beliefs, z = jg.measurement(z[:, None], std=0.7), z.astype(float)
+    evidence = -0.5 * (1e6 * z.var() / 0.49 + (1e6 - 1) * np.log(2 * np.pi * 0.49) + np.log(1e6))
+    for fused in (jg.fuse(beliefs), jg.fuse_by(beliefs, np.zeros(10**6, int), 1)[0]):
+        assert assert_right_or_refused(answers(fused), ([z.mean()], [[0.49e-6]], evidence)) == 1
+
+
+def test_singular_beliefs_never_look_proper(dtype, rng):
+    matrix = rng.normal(size=(2000, 1, 2, 3)) * 10 ** rng.uniform(-4, 4, (2000, 1, 1, 3))
+    looks = jg.LinearGaussian(matrix, std=rng.uniform(0.5, 2, (20, 1))).likelihood([0, 0])
+    assert not looks.is_proper().any() and not jg.fuse(looks, 1).is_proper().any()
+    one, _ = jax.lax.scan(lambda b, _: (b * looks[:50, 0], None), jg.Gaussian.flat(3, 50), length=20_000)
+    assert not one.is_proper().any()
+    with jax.enable_x64(True):  # and a wider dtype does not launder them
+        assert not (looks[:, 0] * jg.Gaussian.flat(3)).is_proper().any()
+
+
+def test_float64_data_keeps_its_digits_in_float32(dtype, rng):
+    z = 6.4e6 + 0.02 * rng.normal(size=(5, 1))
+    want = dense_posterior([([[1]], reading - 6.4e6, [[0.02**2]]) for reading in z])
+    fused = jg.fuse(jg.measurement(z, std=0.02))
+    assert_allclose(fused.log_evidence, want[2], atol=1e-3)
+    assert_allclose(fused.log_prob(want[0] + 6.4e6), -0.5 * np.log(2 * np.pi * want[1][0, 0]), atol=1e-3)
+    if dtype == np.float32:
+        with pytest.raises(jg.BeliefError, match="rounding the input to float32"):
+            jg.LinearGaussian([[0.6, 0.8]], std=0.02).likelihood(z + 0.2)
+
+
+def test_a_refusal_for_rounding_names_a_cure_that_works():
+    with jax.enable_x64(False):
+        model, prior = (
+            jg.LinearGaussian([[0.6, 0.8]], std=0.01),
+            jg.Gaussian.from_moments([4000, -3000], std=0.1),
+        )
+        with pytest.raises(jg.BeliefError, match="update"):
+            _ = (prior * model.likelihood([0])).log_evidence
+        with pytest.raises(jg.BeliefError, match="near="):
+            model.likelihood([0]).log_value(jnp.array([4000.0, -3000.0]))
+        assert_allclose(prior.update(model, [0]).log_evidence, -0.5 * np.log(2 * np.pi * 0.0101), atol=1e-3)

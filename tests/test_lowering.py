@@ -1,0 +1,84 @@
+"""Every public operation, and its gradient, lowers for CUDA and TPU. New operations join OPERATIONS."""
+
+import re
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import jaxgauss as jg
+
+
+def belief(z, cov):
+    return jg.Gaussian.from_moments(z, cov=cov)
+
+
+def model(z, cov):
+    return jg.LinearGaussian(cov, z, cov=cov, about=z)
+
+
+def fitted(z, cov):
+    def loss(params):
+        return -belief(z[0], params[0] * params[1]).log_prob(z).sum()
+
+    return jg.fit(loss, (jg.Positive(z[0, 0]), jg.PositiveDefinite(cov[0]))).params[1]
+
+
+OPERATIONS = {
+    **{
+        name: lambda *x, name=name: getattr(belief(*x), name)
+        for name in ("info", "precision", "mean", "cov", "std")
+    },
+    "from_moments log_evidence": lambda *x: belief(*x).log_evidence,
+    "from_canonical": lambda z, cov: jg.Gaussian.from_canonical(z, cov).mean,
+    "log_prob": lambda z, cov: belief(z[0], cov[0]).log_prob(z),
+    "log_value": lambda z, cov: belief(z, cov).log_value(2 * z),
+    "flat __mul__": lambda z, cov: (belief(z, cov) * jg.Gaussian.flat(z.shape[-1])).mean,
+    "__getitem__": lambda z, cov: belief(z, cov)[z.argmax(0)].mean,
+    "measurement fuse": lambda z, cov: (
+        jg.fuse([jg.fuse(jg.measurement(z, cov=c)) for c in (cov, cov[0])]).mean
+    ),
+    "fuse_by": lambda z, cov: jg.fuse_by(jg.measurement(z, std=cov[:, 0]), z.argmax(1), 30).log_evidence,
+    "where is_proper check": lambda z, cov: (
+        jg.check(jg.where(belief(z, cov).is_proper(), belief(z, cov), belief(-z, cov))).mean
+    ),
+    "LinearGaussian likelihood": lambda z, cov: model(z, cov).likelihood(z).log_evidence,
+    "update": lambda z, cov: belief(z, cov).update(model(z, cov), z).log_evidence,
+    "fit Positive PositiveDefinite": fitted,
+}
+NOT_LOWERED = {"BeliefError", "Gaussian", "calibrate", "dim", "batch_shape", "dtype"}
+
+
+def lower(operation, dim, count=512):
+    shapes = (
+        jax.ShapeDtypeStruct((count, dim), jnp.float32),
+        jax.ShapeDtypeStruct((count, dim, dim), jnp.float32),
+    )
+    both = jax.jit(jax.value_and_grad(lambda z, cov: operation(z, cov).sum(), (0, 1)))
+    with jax.enable_x64(False):
+        return [
+            jax.export.export(both, platforms=[platform])(*shapes).mlir_module()
+            for platform in ("cuda", "tpu")
+        ]
+
+
+@pytest.mark.parametrize("dim", [3, 20])
+@pytest.mark.parametrize("name", OPERATIONS)
+def test_no_callback_and_no_reduced_precision(name, dim):
+    for text in lower(OPERATIONS[name], dim):
+        assert not re.search(r"custom_call @\S*callback|stablehlo\.(send|recv|infeed|outfeed)", text)
+        for line in re.findall(r"stablehlo\.(?:dot_general|dot |convolution).*", text):
+            assert "precision = [HIGHEST, HIGHEST]" in line
+
+
+@pytest.mark.parametrize("dim", [3, 12, 20])
+def test_fusion_has_no_loop_on_an_accelerator(dim):
+    for text in lower(lambda z, cov: jg.fuse(jg.measurement(z, cov=cov)).log_evidence, dim, 65536):
+        assert "stablehlo.while" not in text
+
+
+def test_no_public_name_is_left_out():
+    methods = {
+        name for cls in (jg.Gaussian, jg.LinearGaussian) for name in vars(cls) if not name.startswith("_")
+    }
+    assert methods | set(jg.__all__) <= NOT_LOWERED | set(" ".join(OPERATIONS).split())
