@@ -139,7 +139,7 @@ def multiply(a: Form, b: Form) -> Form:
 
 def multiply_many(
     form: Form,
-    total: Callable[[Array], Array],
+    total: Callable[[Any], Any],
     spread: Callable[[Array], Array],
     largest: Callable[[Array], Array],
 ) -> Form:
@@ -149,12 +149,12 @@ def multiply_many(
     """
     level, error_slope, curvature = lax.stop_gradient(form.rounding)
     # Curvature is about diag Λ, and its weighted average is the anchor that adds the least error and no slope.
-    weight = total(curvature)
-    anchor = lax.stop_gradient(_ratio(total(curvature * form.anchor), weight))
+    weight, moment = total((curvature, curvature * lax.stop_gradient(form.anchor)))
+    anchor = lax.stop_gradient(_ratio(moment, weight))
     step = spread(anchor) - form.anchor
-    rise, slope = _travel(form, step)
-    scale = total(form.scale + form.scale_tail) + la.pairwise_sum(total(rise), -1)
-    level = total(level) + la.pairwise_sum(total(error_growth(form, step)), -1)
-    rounding = Rounding(level, total(error_slope), 1.5 * weight)
+    rise, slope, growth = total((*_travel(form, step), error_growth(form, step)))
+    scale, level = total((form.scale + form.scale_tail, level))
+    scale, level = scale + la.pairwise_sum(rise, -1), level + la.pairwise_sum(growth, -1)
+    rounding = lax.stop_gradient(Rounding(level, total(error_slope), 1.5 * weight))
     fault = largest(lax.stop_gradient(form.fault))
-    return Form(anchor, scale, jnp.zeros_like(scale), total(slope), total(form.precision), rounding, fault)
+    return Form(anchor, scale, jnp.zeros_like(scale), slope, total(form.precision), rounding, fault)

@@ -9,7 +9,7 @@ from jaxtyping import Array, Bool, Float
 from . import elimination
 from .elementwise import diagonal, fold, symmetrise
 from .primitive import batched_primitive, broadcast_batch
-from .products import dot, matmul, matvec
+from .products import dot, matvec, sandwich
 
 
 class Inverse(NamedTuple):
@@ -70,7 +70,7 @@ def _invert_jvp(primals: tuple, tangents: tuple) -> tuple[list[Array], list[Arra
     results = inverse, _, _, condition, *solved = _invert(*primals)
     d_matrix, _, *d_vector = tangents
     d_logdet = (inverse * d_matrix).sum((-2, -1))
-    d_inverse = -symmetrise(matmul(inverse, matmul(d_matrix, inverse)))
+    d_inverse = -sandwich(inverse, d_matrix)
     d_results = [d_inverse, diagonal(d_inverse), d_logdet, jnp.zeros_like(condition)]
     if solved:
         x, moved = solved[0], matvec(symmetrise(d_matrix), solved[0])

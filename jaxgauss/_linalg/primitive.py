@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 from jaxtyping import Array
@@ -47,3 +48,13 @@ def _broadcast_to_peers(*operands: Array) -> tuple[Array, ...]:
 def broadcast_batch(x: Array, batch_shape: tuple[int, ...], rank: int) -> Array:
     """Broadcast all but the last `rank` axes of `x` to `batch_shape`."""
     return jnp.broadcast_to(x, batch_shape + x.shape[x.ndim - rank :])
+
+
+def on_its_own(f: Callable[..., Any], *operands: Any) -> Any:
+    """`f(*operands)`, which XLA's CPU compiler may not fuse with its neighbours.
+
+    Fusion recomputes a producer for each use of each entry. A branch that is always taken stops that in every
+    version of XLA; older ones drop `optimization_barrier` before they fuse.
+    """
+    blank = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), jax.eval_shape(f, *operands))
+    return lax.cond(lax.optimization_barrier(True), f, lambda *_: blank, *operands)

@@ -1,53 +1,81 @@
 """Matrix products at full precision, fast across a batch of small operands."""
 
 import operator
-from collections.abc import Sequence
-from functools import reduce
+from collections.abc import Callable, Sequence
+from functools import partial, reduce
 
 import jax.numpy as jnp
 from jax import lax
+from jax.extend.core import Primitive
 from jax.interpreters import ad
 from jaxtyping import Array, Float
 
-from .elementwise import SHORT
-from .primitive import batched_primitive, broadcast_batch
+from .elementwise import SHORT, symmetrise
+from .primitive import batched_primitive, broadcast_batch, on_its_own
 from .sums import pairwise_sum
 
 _ROWS_PER_BLOCK = 32
+_WORTH_A_KERNEL = 4096  # entries
 
 
-def _schedule(a: Array, b: Array, **_: object) -> list[Array]:
-    inner = a.shape[-1]
-    if not 0 < inner <= SHORT:
-        return [jnp.matmul(a, b, precision=lax.Precision.HIGHEST)]
-    # A batched dot pays a fixed price for each matrix; a sum of outer products is one elementwise kernel.
-    terms = (
-        lax.slice_in_dim(a, k, k + 1, axis=-1) * lax.slice_in_dim(b, k, k + 1, axis=-2) for k in range(inner)
-    )
-    return [reduce(operator.add, terms)]
+def _outer_products(a: Array, b: Array, symmetrise_a: bool = False) -> Array:
+    """A batched dot pays a fixed price for each matrix; this is one elementwise kernel."""
+
+    def column(k: int) -> Array:
+        own = lax.index_in_dim(a, k, -1)
+        return 0.5 * (own + lax.index_in_dim(a, k, -2).reshape(own.shape)) if symmetrise_a else own
+
+    return reduce(operator.add, (column(k) * lax.index_in_dim(b, k, -2) for k in range(a.shape[-1])))
 
 
-# A primitive, because differentiating the written-out sum would transpose it into slow pads and reductions.
-_matmul = batched_primitive(
-    "matmul", _schedule, lambda a, b: [a.sum(-1)[..., None] * b.sum(-2)[..., None, :]]
+def _product(a: Array, b: Array, platform: str, symmetrise_a: bool = False) -> Array:
+    if not 0 < a.shape[-1] <= SHORT:
+        return jnp.matmul(symmetrise(a) if symmetrise_a else a, b, precision=lax.Precision.HIGHEST)
+    kernel = partial(_outer_products, symmetrise_a=symmetrise_a)
+    if platform == "cpu" and min(a.shape[-2:] + b.shape[-1:]) > 1 and a.size > _WORTH_A_KERNEL:
+        return on_its_own(kernel, a, b)
+    return kernel(a, b)
+
+
+def _product_type(a: Array, b: Array) -> list[Array]:
+    return [a.sum(-1)[..., None] * b.sum(-2)[..., None, :]]
+
+
+# These are primitives because the transpose of a written-out sum would be slow pads and reductions.
+_matmul = batched_primitive("matmul", lambda a, b, platform, **_: [_product(a, b, platform)], _product_type)
+_sandwich = batched_primitive(
+    "sandwich", lambda s, x, platform, **_: [_product(s, _product(x, s, platform, True), platform)], _product_type
 )
 
 
-def _jvp(primals: Sequence[Array], tangents: Sequence[Array]) -> tuple[list[Array], list[Array]]:
-    (a, b), (da, db) = primals, tangents
-    terms = [matmul(x, y) for x, y in ((da, b), (a, db)) if ad.Zero not in (type(x), type(y))]
-    return [matmul(a, b)], [reduce(operator.add, terms)]
+def _define_jvp(primitive: Primitive, along_first: Callable[[Array, Array, Array], Array]) -> None:
+    """For a primitive that is linear in its second operand."""
+
+    def jvp(primals: Sequence[Array], tangents: Sequence[Array]) -> tuple[list[Array], list[Array]]:
+        (a, b), (da, db) = primals, tangents
+        terms = [] if type(da) is ad.Zero else [along_first(da, a, b)]
+        terms += [] if type(db) is ad.Zero else primitive.bind(a, db)
+        return primitive.bind(a, b), [reduce(operator.add, terms)]
+
+    ad.primitive_jvps[primitive] = jvp
 
 
-def _transpose(cotangents: Sequence[Array], a: Array, b: Array) -> tuple[Array | None, Array | None]:
-    (cotangent,) = cotangents
-    if type(cotangent) is ad.Zero:
+def _matmul_transpose(cotangents: Sequence[Array], a: Array, b: Array) -> tuple[Array | None, Array | None]:
+    (bar,) = cotangents
+    if type(bar) is ad.Zero:
         return None, None
-    return (matmul(cotangent, b.mT), None) if ad.is_undefined_primal(a) else (None, matmul(a.mT, cotangent))
+    return (matmul(bar, b.mT), None) if ad.is_undefined_primal(a) else (None, matmul(a.mT, bar))
 
 
-ad.primitive_jvps[_matmul] = _jvp
-ad.primitive_transposes[_matmul] = _transpose
+def _sandwich_transpose(cotangents: Sequence[Array], s: Array, x: Array) -> tuple[None, Array | None]:
+    (bar,) = cotangents
+    return None, None if type(bar) is ad.Zero else sandwich(s, bar)
+
+
+_define_jvp(_matmul, lambda da, a, b: matmul(da, b))
+_define_jvp(_sandwich, lambda ds, s, x: 2 * symmetrise(matmul(ds, matmul(symmetrise(x), s))))
+ad.primitive_transposes[_matmul] = _matmul_transpose
+ad.primitive_transposes[_sandwich] = _sandwich_transpose
 
 
 def matmul(a: Float[Array, "*#batch m k"], b: Float[Array, "*#batch k n"]) -> Float[Array, "*batch m n"]:
@@ -56,7 +84,12 @@ def matmul(a: Float[Array, "*#batch m k"], b: Float[Array, "*#batch k n"]) -> Fl
         # One large matrix shared by many members must not be copied for each of them.
         return jnp.einsum("...mk,...kn->...mn", a, b, precision=lax.Precision.HIGHEST)
     a, b = broadcast_batch(a, batch, 2), broadcast_batch(b, batch, 2)
-    return a * b if a.shape[-2:] == b.shape[-2:] == (1, 1) else _matmul.bind(a, b)[0]
+    return a * b if a.shape[-1] == 1 == a.shape[-2] * b.shape[-1] else _matmul.bind(a, b)[0]
+
+
+def sandwich(s: Float[Array, "*batch d d"], x: Float[Array, "*batch d d"]) -> Float[Array, "*batch d d"]:
+    """S X S, for a symmetric S and the symmetric part of X: the derivative of an inverse, up to its sign."""
+    return s * (x * s) if s.shape[-1] == 1 else _sandwich.bind(s, x)[0]
 
 
 def matvec(

@@ -2,14 +2,18 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from .elementwise import SHORT
+from .elementwise import SHORT, fold
 
+Terms = TypeVar("Terms")
+
+_BRANCHES = 8
 _TERMS_PER_SLOT = 16
 
 
@@ -20,30 +24,33 @@ def two_sum(a: Float[Array, "..."], b: Float[Array, "..."]) -> tuple[Array, Arra
     return total, lax.stop_gradient((a - (total - from_b)) + (b - from_b))
 
 
-def _tree(terms: list[Array]) -> Array:
-    half = len(terms) // 2
-    return _tree(terms[:half]) + _tree(terms[half:]) if half else terms[0]
+def _short_sums(terms: list[Array], axis: int) -> list[Array]:
+    """One reduction for all the arrays, which XLA fuses with whatever makes them."""
+    if len(terms) == 1 and terms[0].shape[axis]:  # alone, it would go to a library routine that is slow here
+        return [fold(jnp.add, terms[0], axis)]
+    # Opaque zeros stop XLA from evaluating a sum of constants, slowly, as it compiles.
+    zeros = lax.optimization_barrier([jnp.zeros((), x.dtype) for x in terms])
+    return list(lax.reduce(terms, zeros, lambda a, b: [x + y for x, y in zip(a, b, strict=True)], (axis,)))
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(1,))
-def pairwise_sum(x: Float[Array, "..."], axis: int) -> Float[Array, "..."]:
-    """Sum along an axis as a balanced tree; XLA promises no order for its own reductions."""
-    axis %= x.ndim
-    if x.shape[axis] == 0:
-        return x.sum(axis)
-    while True:
-        length = x.shape[axis]
-        parts = min(length, SHORT)
-        size = -(-length // parts)
-        x = jnp.pad(x, [(0, parts * size - length if i == axis else 0) for i in range(x.ndim)])
-        x = _tree([lax.slice_in_dim(x, k * size, (k + 1) * size, axis=axis) for k in range(parts)])
-        if size == 1:
-            return x.squeeze(axis)
+def pairwise_sum(terms: Terms, axis: int) -> Terms:
+    """Sum an array, or a tuple of arrays of one shape, along an axis, as a tree of short sums."""
+    xs, structure = jax.tree.flatten(terms)
+    axis %= xs[0].ndim
+    while (length := xs[0].shape[axis]) > SHORT:
+        size = -(-length // _BRANCHES)
+        padding = [(0, size * _BRANCHES - length if i == axis else 0) for i in range(xs[0].ndim)]
+        shape = (*xs[0].shape[:axis], _BRANCHES, size, *xs[0].shape[axis + 1 :])
+        # The barrier keeps XLA from merging the levels back into one running sum.
+        xs = lax.optimization_barrier(_short_sums([jnp.pad(x, padding).reshape(shape) for x in xs], axis))
+    return structure.unflatten([x.squeeze(axis) for x in xs] if length == 1 else _short_sums(xs, axis))
 
 
 @pairwise_sum.defjvp
-def _pairwise_sum_jvp(axis: int, primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    return pairwise_sum(primals[0], axis), tangents[0].sum(axis)  # transposes to a plain broadcast
+def _pairwise_sum_jvp(axis: int, primals: tuple[Terms], tangents: tuple[Terms]) -> tuple[Terms, Terms]:
+    # A plain sum transposes to a broadcast.
+    return pairwise_sum(primals[0], axis), jax.tree.map(lambda x: x.sum(axis), tangents[0])
 
 
 def _scramble(count: int) -> Array:
@@ -54,7 +61,7 @@ def _scramble(count: int) -> Array:
     return (bits >> 1 ^ bits >> 16).astype(jnp.int32)
 
 
-def segment_sum(ids: Int[Array, " n"], groups: int) -> Callable[[Array], Array]:
+def segment_sum(ids: Int[Array, " n"], groups: int) -> Callable[[Terms], Terms]:
     """Plan sums over the first axis within groups, as a tree and with no sort. `ids` lie in [0, groups).
 
     Each level deals a group's terms into one slot for about every 16, so no running sum is long, however
@@ -77,7 +84,7 @@ def segment_sum(ids: Int[Array, " n"], groups: int) -> Callable[[Array], Array]:
             tree = jax.ops.segment_sum(tree, slot, size)
         return _with_derivative_of_sum(tree, x, ids)
 
-    return total
+    return lambda terms: jax.tree.map(total, terms)
 
 
 @jax.custom_jvp
