@@ -15,7 +15,7 @@ from .form import Form, add_at, broadcast, fresh
 from .gaussian import Gaussian, accept, wrap
 from .noise import Noise, named_noise
 from .readout import MEAN_TOLERANCE
-from .refusal import BeliefError, Checkable, Fault, flag, is_traced, refuse, worst
+from .refusal import BeliefError, Checkable, Fault, flag, refuse, worst
 
 
 class LinearGaussian(Checkable):

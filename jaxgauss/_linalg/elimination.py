@@ -15,7 +15,6 @@ import math
 from collections.abc import Callable
 from functools import partial
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.scipy.linalg import solve_triangular
@@ -25,7 +24,7 @@ from .elementwise import SHORT, fold
 
 _TILED_DIM = 64  # above this, a tile of the fewest members outgrows the cache
 _LOOPED_DIM = 128  # above this, LAPACK wins
-_TILE_BYTES = 40_000
+_TILE_BYTES = 100_000
 _FEWEST_LANES = 40  # LLVM unrolls a shorter inner loop and then does not vectorise it
 
 Eliminate = Callable[[Array, Array], tuple[Array, Array]]

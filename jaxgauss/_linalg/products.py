@@ -44,7 +44,9 @@ def _product_type(a: Array, b: Array) -> list[Array]:
 # These are primitives because the transpose of a written-out sum would be slow pads and reductions.
 _matmul = batched_primitive("matmul", lambda a, b, platform, **_: [_product(a, b, platform)], _product_type)
 _sandwich = batched_primitive(
-    "sandwich", lambda s, x, platform, **_: [_product(s, _product(x, s, platform, True), platform)], _product_type
+    "sandwich",
+    lambda s, x, platform, **_: [_product(s, _product(x, s, platform, True), platform)],
+    _product_type,
 )
 
 
