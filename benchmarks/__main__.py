@@ -33,9 +33,7 @@ def report(row, found):
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument(
-        "pattern", nargs="?", help="run the rows that this regular expression finds; . is all"
-    )
+    parser.add_argument("pattern", nargs="?", help="run the rows that this regular expression finds; . is all")
     parser.add_argument("--float64", action="store_true")
     parser.add_argument("--scale", type=float, default=1, help="multiply each batch size by this")
     parser.add_argument("--timeout", type=float, default=300, help="seconds allowed for a row")
@@ -47,11 +45,7 @@ def main():
         print(json.dumps(measure(ROWS[options.child].build(options.scale)) | {"device": device}))
         return 0
 
-    rows = [
-        row
-        for row in ROWS.values()
-        if (re.search(options.pattern, row.name) if options.pattern else row.default)
-    ]
+    rows = [row for row in ROWS.values() if (re.search(options.pattern, row.name) if options.pattern else row.default)]
     if not rows:
         parser.error(f"no row matches; the rows are: {', '.join(ROWS)}")
     print(LINE.format("row", "ours ms", "peer ms", "ratio", "target", "", "compile s", "peak MB", "x data"))
@@ -60,9 +54,7 @@ def main():
         # A process for each row: caches and the allocator start clean, and a peer that hangs can be stopped.
         command = [sys.executable, "-m", "benchmarks", *sys.argv[1:], "--child", row.name]
         try:
-            done = subprocess.run(
-                command, capture_output=True, text=True, timeout=options.timeout, check=True
-            )
+            done = subprocess.run(command, capture_output=True, text=True, timeout=options.timeout, check=True)
         except subprocess.SubprocessError as error:
             failed += 1
             print(f"{row.name}: {error}\n{error.stderr or ''}", flush=True)

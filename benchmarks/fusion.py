@@ -42,9 +42,7 @@ def _readings(dim, targets, sensors=8):
     rng = np.random.default_rng(dim)
     root = rng.standard_normal((int(targets), sensors, dim, dim), np.float32)
     cov = root @ root.swapaxes(-1, -2) / dim + np.eye(dim, dtype=np.float32)
-    return jnp.asarray(rng.normal(size=root.shape[:-1])), jnp.asarray(
-        0.5 * (cov + cov.swapaxes(-1, -2)), float
-    )
+    return jnp.asarray(rng.normal(size=root.shape[:-1])), jnp.asarray(0.5 * (cov + cov.swapaxes(-1, -2)), float)
 
 
 def forward(dim, scale, targets=8192, sensors=8, wrap=lambda f: f):
@@ -80,9 +78,7 @@ def scalars(scale, targets=8192, sensors=8):
         misfit = (weight * (z - mean[:, None]) ** 2 + seen * (log_var + LOG_2PI)).sum(1)
         return -0.5 * (misfit + jnp.log(total) - LOG_2PI).sum()
 
-    return Case(
-        *map(jax.value_and_grad, (fused, closed_form)), (jnp.linspace(-0.5, 0.5, sensors), jnp.asarray(z))
-    )
+    return Case(*map(jax.value_and_grad, (fused, closed_form)), (jnp.linspace(-0.5, 0.5, sensors), jnp.asarray(z)))
 
 
 def ragged(dim, scale):
@@ -122,10 +118,7 @@ def eager(name, _):
 
 
 ROWS = [
-    *(
-        Row(f"fuse d={d}", partial(forward, d), t)
-        for d, t in {1: 10, 2: 10, 3: 10, 4: 10, 6: 5, 12: 3}.items()
-    ),
+    *(Row(f"fuse d={d}", partial(forward, d), t) for d, t in {1: 10, 2: 10, 3: 10, 4: 10, 6: 5, 12: 3}.items()),
     Row("fuse d=64 (8k readings)", partial(forward, 64, targets=1024), 1),
     *(Row(f"grad d={d}", partial(gradient, d), t) for d, t in {2: 5, 4: 5, 6: 5, 12: 2}.items()),
     Row("scalars with gaps", scalars, 0.7),
@@ -134,15 +127,9 @@ ROWS = [
     Row("odd batch d=4", partial(forward, 4, targets=9371, sensors=7), 10),
     Row("shared cov d=4", partial(shared, 4)),
     Row("fuse_by d=4", partial(ragged, 4)),
-    *(
-        Row(f"eager {name}", partial(eager, name))
-        for name in ("measurement", "product", "mean", "log_prob", "update")
-    ),
+    *(Row(f"eager {name}", partial(eager, name)) for name in ("measurement", "product", "mean", "log_prob", "update")),
     *(Row(f"between d={d}", partial(forward, d), default=False) for d in (5, 7, 8, 9, 16, 17)),
-    *(
-        Row(f"between d={d} (8k)", partial(forward, d, targets=1024), default=False)
-        for d in (24, 32, 48, 65, 96)
-    ),
+    *(Row(f"between d={d} (8k)", partial(forward, d, targets=1024), default=False) for d in (24, 32, 48, 65, 96)),
     *(Row(f"small {8 * n} d=4", partial(forward, 4, targets=n), default=False) for n in (1, 13, 250)),
     Row("full size d=64", partial(forward, 64), 1, default=False),
 ]

@@ -16,9 +16,7 @@ def fleet(count, scale, sensors=200, per_item=5):
         rng.integers(0, sensors, count),
         np.arange(count) // per_item,
     )
-    values = (
-        rng.normal(0, 5, count)[item] + rng.normal(size=sensors)[sensor] + rng.normal(0, var[sensor] ** 0.5)
-    )
+    values = rng.normal(0, 5, count)[item] + rng.normal(size=sensors)[sensor] + rng.normal(0, var[sensor] ** 0.5)
 
     def learn(values, sensor, item):
         return jg.calibrate(values, sensor=sensor, item=item).var

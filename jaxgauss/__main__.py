@@ -18,8 +18,7 @@ def main(sensors: int = 8, items: int = 5000) -> None:
     print(f"{'sensor':>6} {'true var':>10} {'learned var':>16} {'true bias':>11} {'learned bias':>17}")
     for i in range(sensors):
         var, offset = (
-            f"{x[i]:.3f} +- {se[i]:.3f}"
-            for x, se in ((result.var, result.var_se), (result.bias, result.bias_se))
+            f"{x[i]:.3f} +- {se[i]:.3f}" for x, se in ((result.var, result.var_se), (result.bias, result.bias_se))
         )
         print(f"{i:>6} {std[i] ** 2:>10.3f} {var:>16} {bias[i]:>11.3f} {offset:>17}")
 

@@ -25,19 +25,14 @@ def fitted(z, cov):
 
 
 OPERATIONS = {
-    **{
-        name: lambda *x, name=name: getattr(belief(*x), name)
-        for name in ("info", "precision", "mean", "cov", "std")
-    },
+    **{name: lambda *x, name=name: getattr(belief(*x), name) for name in ("info", "precision", "mean", "cov", "std")},
     "from_moments log_evidence": lambda *x: belief(*x).log_evidence,
     "from_canonical": lambda z, cov: jg.Gaussian.from_canonical(z, cov).mean,
     "log_prob": lambda z, cov: belief(z[0], cov[0]).log_prob(z),
     "log_value": lambda z, cov: belief(z, cov).log_value(2 * z),
     "flat __mul__": lambda z, cov: (belief(z, cov) * jg.Gaussian.flat(z.shape[-1])).mean,
     "__getitem__": lambda z, cov: belief(z, cov)[z.argmax(0)].mean,
-    "measurement fuse": lambda z, cov: (
-        jg.fuse([jg.fuse(jg.measurement(z, cov=c)) for c in (cov, cov[0])]).mean
-    ),
+    "measurement fuse": lambda z, cov: jg.fuse([jg.fuse(jg.measurement(z, cov=c)) for c in (cov, cov[0])]).mean,
     "fuse_by": lambda z, cov: jg.fuse_by(jg.measurement(z, std=cov[:, 0]), z.argmax(1), 30).log_evidence,
     "where is_proper check": lambda z, cov: (
         jg.check(jg.where(belief(z, cov).is_proper(), belief(z, cov), belief(-z, cov))).mean
@@ -56,10 +51,7 @@ def lower(operation, dim, count=512):
     )
     both = jax.jit(jax.value_and_grad(lambda z, cov: operation(z, cov).sum(), (0, 1)))
     with jax.enable_x64(False):
-        return [
-            jax.export.export(both, platforms=[platform])(*shapes).mlir_module()
-            for platform in ("cuda", "tpu")
-        ]
+        return [jax.export.export(both, platforms=[platform])(*shapes).mlir_module() for platform in ("cuda", "tpu")]
 
 
 @pytest.mark.parametrize("dim", [3, 20])
@@ -78,7 +70,5 @@ def test_fusion_has_no_loop_on_an_accelerator(dim):
 
 
 def test_no_public_name_is_left_out():
-    methods = {
-        name for cls in (jg.Gaussian, jg.LinearGaussian) for name in vars(cls) if not name.startswith("_")
-    }
+    methods = {name for cls in (jg.Gaussian, jg.LinearGaussian) for name in vars(cls) if not name.startswith("_")}
     assert methods | set(jg.__all__) <= NOT_LOWERED | set(" ".join(OPERATIONS).split())

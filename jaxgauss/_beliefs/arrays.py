@@ -5,6 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.core import Tracer
 from jaxtyping import Array
 
 MAX_DIM = 4096
@@ -31,7 +32,7 @@ def host_array(name: str, x: Data) -> np.ndarray:
 
 
 def _array(name: str, x: Data) -> Any:
-    if isinstance(x, list | tuple) and any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(x)):
+    if isinstance(x, list | tuple) and any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(x)):
         x = jnp.asarray(x)
     if not isinstance(x, jax.Array):
         return host_array(name, x)

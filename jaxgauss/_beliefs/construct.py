@@ -62,9 +62,7 @@ def canonical(info: Array, precision: Array) -> Form:
     require_dim("info", dim)
     precision = precision.reshape(1, 1) if dim == 1 and not precision.ndim else precision
     if precision.shape[-2:] != (dim, dim):
-        raise ValueError(
-            f"precision must have shape (..., {dim}, {dim}) to match info, got {precision.shape}."
-        )
+        raise ValueError(f"precision must have shape (..., {dim}, {dim}) to match info, got {precision.shape}.")
     common_batch(info=info.shape[:-1], precision=precision.shape[:-2])
     (info, bad_info), (precision, bad_precision) = finite(info), finite(precision, 2)
     skewed = flag(la.asymmetric(lax.stop_gradient(precision)), Fault.ASYMMETRIC, info.dtype)

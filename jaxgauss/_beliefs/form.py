@@ -73,12 +73,8 @@ def fresh(
     """A form from parts that broadcast. `size` and `misfit` are the sizes of the terms behind diag Λ and c."""
     size = jnp.abs(la.diagonal(precision)) if size is None else size
     rounding = lax.stop_gradient(Rounding(0.5 * jnp.abs(scale) + misfit, jnp.zeros_like(size), size))
-    batch = jnp.broadcast_shapes(
-        anchor.shape[:-1], scale.shape, slope.shape[:-1], precision.shape[:-2], fault.shape
-    )
-    return broadcast(
-        Form(anchor, scale, jnp.zeros_like(scale), slope, precision, rounding, fault), batch, scale.dtype
-    )
+    batch = jnp.broadcast_shapes(anchor.shape[:-1], scale.shape, slope.shape[:-1], precision.shape[:-2], fault.shape)
+    return broadcast(Form(anchor, scale, jnp.zeros_like(scale), slope, precision, rounding, fault), batch, scale.dtype)
 
 
 def error_growth(form: Form, step: Array) -> Float[Array, "*batch d"]:
@@ -99,9 +95,7 @@ def move(form: Form, step: Array) -> Form:
     level, error_slope, curvature = form.rounding
     level = level + la.pairwise_sum(error_growth(form, step), -1)
     rounding = Rounding(level, error_slope + curvature * lax.stop_gradient(step), curvature)
-    return form._replace(
-        scale_tail=form.scale_tail + la.pairwise_sum(rise, -1), slope=slope, rounding=rounding
-    )
+    return form._replace(scale_tail=form.scale_tail + la.pairwise_sum(rise, -1), slope=slope, rounding=rounding)
 
 
 def _weights(form: Form) -> Array:
@@ -122,9 +116,7 @@ def add_at(anchor: Array, a: Form, b: Form) -> Form:
     wa, wb = _weights(a), _weights(b)
     added = jnp.where((wa > 0) & (wb > 0), 0.25 * (wa + wb), 0)
     rounding = rounding._replace(curvature=rounding.curvature + added)
-    return Form(
-        anchor, scale, tail, a.slope + b.slope, a.precision + b.precision, rounding, worst(a.fault, b.fault)
-    )
+    return Form(anchor, scale, tail, a.slope + b.slope, a.precision + b.precision, rounding, worst(a.fault, b.fault))
 
 
 def multiply(a: Form, b: Form) -> Form:

@@ -87,9 +87,7 @@ def fuse_by(beliefs: Gaussian | Sequence[Gaussian], ids: Data, num_groups: int) 
             "names, ids = np.unique(labels, return_inverse=True)."
         )
     if not ids.ndim or ids.shape != form.scale.shape[: ids.ndim]:
-        raise ValueError(
-            f"ids must match the leading axes of the batch shape {form.scale.shape}, got {ids.shape}."
-        )
+        raise ValueError(f"ids must match the leading axes of the batch shape {form.scale.shape}, got {ids.shape}.")
     if groups < 1:
         raise ValueError(f"num_groups must be at least 1, got {groups}.")
     if isinstance(ids, np.ndarray):
@@ -140,9 +138,7 @@ def _where(mask: Array, a: Form, b: Form) -> Form:
 
 def _form_of(name: str, belief: Gaussian) -> Form:
     if not isinstance(belief, Gaussian):
-        raise TypeError(
-            f"{name} must be a Gaussian, got {type(belief).__name__}. Wrap readings in measurement."
-        )
+        raise TypeError(f"{name} must be a Gaussian, got {type(belief).__name__}. Wrap readings in measurement.")
     return belief._form
 
 
@@ -150,9 +146,7 @@ def _batch(beliefs: Gaussian | Sequence[Gaussian]) -> Form:
     if not isinstance(beliefs, Sequence):
         return _form_of("beliefs", beliefs)
     if not beliefs:
-        raise ValueError(
-            "cannot fuse an empty list, which has no dimension. Start it with Gaussian.flat(dim)."
-        )
+        raise ValueError("cannot fuse an empty list, which has no dimension. Start it with Gaussian.flat(dim).")
     forms = [_form_of("each belief", belief) for belief in beliefs]
     if len(forms) <= _STACKED_AT_ONCE:
         return _stack(forms)

@@ -207,9 +207,7 @@ class Gaussian(Checkable):
 
 
 def _brief(x: Array) -> str:
-    text = np.array2string(
-        np.asarray(x), threshold=36, separator=", ", formatter={"float_kind": "{:.6g}".format}
-    )
+    text = np.array2string(np.asarray(x), threshold=36, separator=", ", formatter={"float_kind": "{:.6g}".format})
     return " ".join(text.split())
 
 

@@ -17,6 +17,8 @@ from .noise import Noise, named_noise
 from .readout import MEAN_TOLERANCE
 from .refusal import BeliefError, Checkable, Fault, flag, refuse, worst
 
+Cast = tuple[Array, Array | None]  # an array, and what the cast to float32 took from it
+
 
 class LinearGaussian(Checkable):
     """The model y = matrix (x − about) + offset + noise, or a batch of them.
@@ -55,9 +57,7 @@ class LinearGaussian(Checkable):
             (inputs.array("about"), inputs.remainder("about")),
             next((Noise(inputs.array(kind), kind) for kind in noise), None),
         )
-        self.matrix, self.offset, self.about, self._noise, self._remainder = refuse(
-            "LinearGaussian", parts, fault
-        )
+        self.matrix, self.offset, self.about, self._noise, self._remainder = refuse("LinearGaussian", parts, fault)
 
     @property
     def batch_shape(self) -> tuple[int, ...]:
@@ -99,7 +99,7 @@ def _model_fault(matrix: Array, offset: Array, about: Array, noise: Noise | None
 
 
 @jax.jit
-def _model_parts(matrix: Array, offset: tuple, about: tuple, noise: Noise | None) -> tuple[tuple, Array]:
+def _model_parts(matrix: Array, offset: Cast, about: Cast, noise: Noise | None) -> tuple[tuple, Array]:
     if matrix.ndim < 2 or not matrix.shape[-2]:
         raise ValueError(f"matrix must have shape (..., m, d), got {matrix.shape}. Write one row as [[...]].")
     rows, dim = matrix.shape[-2:]
@@ -113,9 +113,7 @@ def _model_parts(matrix: Array, offset: tuple, about: tuple, noise: Noise | None
     (shift, shift_lost), (origin, origin_lost) = vector("offset", *offset, rows), vector("about", *about, dim)
     noise = None if noise is None else noise.shaped(rows)
     noise_shape = {} if noise is None else {noise.kind: noise.batch_shape}
-    batch = common_batch(
-        matrix=matrix.shape[:-2], offset=shift.shape[:-1], about=origin.shape[:-1], **noise_shape
-    )
+    batch = common_batch(matrix=matrix.shape[:-2], offset=shift.shape[:-1], about=origin.shape[:-1], **noise_shape)
     fault = _model_fault(matrix, shift, origin, noise)
     # Every part gets the whole batch shape, so that vmap and scan can run over a model.
     shift, origin, shift_lost = (la.broadcast_batch(x, batch, 1) for x in (shift, origin, shift_lost))
@@ -198,6 +196,4 @@ def _update(model: LinearGaussian, y: Array, y_lost: Array | None, prior: Form) 
             f"{model.matrix.shape}."
         )
     likelihood = _observe(model, y, y_lost, prior.anchor, broadcast(prior, prior.scale.shape, y.dtype))
-    return add_at(
-        likelihood.anchor, broadcast(prior, likelihood.scale.shape, y.dtype), likelihood
-    ), likelihood.fault
+    return add_at(likelihood.anchor, broadcast(prior, likelihood.scale.shape, y.dtype), likelihood), likelihood.fault

@@ -51,8 +51,7 @@ class Noise(eqx.Module):
             value = value.reshape(1, 1) if size == 1 and not shape else value
             if value.shape[-2:] != (size, size):
                 raise ValueError(
-                    f"cov must have shape (..., {size}, {size}), got {shape}. For independent entries use "
-                    "var= or std=."
+                    f"cov must have shape (..., {size}, {size}), got {shape}. For independent entries use var= or std=."
                 )
             return Noise(value, self.kind)
         if shape[-1:] not in ((), (1,), (size,)):
@@ -73,9 +72,7 @@ class Noise(eqx.Module):
         """Whether this is noise at all. It may be singular, which `weight` does not allow."""
         value, dtype = lax.stop_gradient(self.value), self.value.dtype
         if self.kind != "cov":
-            return flag(
-                ~la.fold(jnp.logical_and, (value >= 0) & (value < jnp.inf)), Fault.BAD_VARIANCE, dtype
-            )
+            return flag(~la.fold(jnp.logical_and, (value >= 0) & (value < jnp.inf)), Fault.BAD_VARIANCE, dtype)
         entries = la.diagonal(value)
         slack = jnp.where(entries == 0, jnp.finfo(dtype).tiny, entries * la.asymmetry_tolerance(dtype))
         condition = la.invert(value + la.diagonal_matrix(slack)).condition
@@ -116,9 +113,7 @@ def _dense_weight(cov: Array, observed: Array | None) -> Weight:
     count = cov.shape[-1] if observed is None else la.fold(jnp.add, observed.astype(dtype))
     singular = inverse.condition > VARIANCE_TOLERANCE / jnp.finfo(dtype).eps
     log_normaliser = -0.5 * (count * LOG_2PI + inverse.logdet)
-    return Weight(
-        inverse.matrix, inverse.diagonal, log_normaliser, flag(singular, Fault.SINGULAR_COVARIANCE, dtype)
-    )
+    return Weight(inverse.matrix, inverse.diagonal, log_normaliser, flag(singular, Fault.SINGULAR_COVARIANCE, dtype))
 
 
 def _shared_weight(cov: Array, observed: Array) -> Weight:
@@ -131,10 +126,6 @@ def _shared_weight(cov: Array, observed: Array) -> Weight:
         kept = jnp.broadcast_to(seen, batch).astype(cov.dtype)
         matrix = kept[..., None, None] * la.broadcast_batch(once.matrix, batch, 2)  # pyright: ignore[reportArgumentType]
         entries = kept[..., None] * la.broadcast_batch(once.diagonal, batch, 1)
-        return Weight(
-            matrix, entries, kept * jnp.broadcast_to(once.log_normaliser, batch), jnp.zeros_like(kept)
-        )
+        return Weight(matrix, entries, kept * jnp.broadcast_to(once.log_normaliser, batch), jnp.zeros_like(kept))
 
-    return lax.cond(
-        (seen == whole).all() & (once.fault == 0).all(), copy, lambda: _dense_weight(cov, observed)
-    )
+    return lax.cond((seen == whole).all() & (once.fault == 0).all(), copy, lambda: _dense_weight(cov, observed))

@@ -8,6 +8,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.core import Tracer
 from jaxtyping import Array, Bool, Float
 
 T = TypeVar("T")
@@ -63,9 +64,7 @@ _EXPLANATIONS = {
         "infinite precision, which a Gaussian cannot hold, so give it some. If the matrix is only nearly "
         f"singular, {_FLOAT64}."
     ),
-    Fault.BAD_COVARIANCE: (
-        "the covariance is not positive semidefinite. Check its entries, or build it as G @ G.T."
-    ),
+    Fault.BAD_COVARIANCE: ("the covariance is not positive semidefinite. Check its entries, or build it as G @ G.T."),
     Fault.ASYMMETRIC: (
         "the matrix is not symmetric. Pass the whole covariance or precision, not a triangle or a factor."
     ),
@@ -98,12 +97,12 @@ def poison(value: Float[Array, "..."], fault: Float[Array, "*batch"]) -> Float[A
 
 
 def is_traced(tree: Any) -> bool:
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+    return any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(tree))
 
 
 def refuse(what: str, value: T, fault: Float[Array, "*batch"]) -> T:
     """Return `value`, or raise for the first member at fault if the values are concrete."""
-    if isinstance(fault, jax.core.Tracer):
+    if isinstance(fault, Tracer):
         return value
     codes = np.asarray(fault)
     if not np.count_nonzero(codes) or is_traced(value):

@@ -58,8 +58,7 @@ def calibrate(
         raise ValueError(f"reference must be one of {known}, got {reference!r}.")
     first = 0 if reference is None else table.sensors.index(reference)
     coordinates = [
-        _calibrate_coordinate(table, k, bool(bias), bool(gain), first, max_steps)
-        for k in range(table.values.shape[1])
+        _calibrate_coordinate(table, k, bool(bias), bool(gain), first, max_steps) for k in range(table.values.shape[1])
     ]
     result = Calibration(table, coordinates, first, bool(bias), bool(gain), allow_unconverged)
     for note in result.notes:
@@ -82,9 +81,7 @@ def _calibrate_coordinate(
     if gain:
         sensor_origin = model.by_sensor(raw) / model.count if bias else sensor_origin
     else:
-        item_origin = np.bincount(item, raw, model.items) / np.maximum(
-            np.bincount(item, minlength=model.items), 1
-        )
+        item_origin = np.bincount(item, raw, model.items) / np.maximum(np.bincount(item, minlength=model.items), 1)
     model.values = raw - item_origin[item] - sensor_origin[sensor]
     largest = np.zeros(size)
     np.maximum.at(largest, sensor, np.abs(raw))
@@ -163,9 +160,7 @@ def _start_with_gains(model: SensorModel, bias: bool) -> Parameters:
         placed = np.argmax(np.where(signs == 0, np.abs(votes), -1))
         signs[placed] = np.copysign(1, votes[placed])
     loading, centre = 0.9 * signs * spread, 0.0
-    if (
-        not bias
-    ):  # the means too are proportional to the loadings, and say more about them when they are large
+    if not bias:  # the means too are proportional to the loadings, and say more about them when they are large
         centre = max(means / np.where(spread > 0, loading, np.inf), key=abs)
         loading = (loading + means * centre) / (1 + centre**2) * (spread > 0)
     return Parameters(np.array([centre]), np.zeros(model.sensors), loading, 0.2 * spread**2)

@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
@@ -116,7 +117,7 @@ class Calibration(Checkable):
         mean, var, log_evidence = self._by_item
         form = construct.centred("z", mean, None, np.where(var > 0, var, 1), None, gaps=True)
         dtype = form.scale.dtype
-        fault = worst(form.fault, flag((var == 0).any(-1), Fault.ZERO_VARIANCE, dtype))
+        fault = worst(form.fault, flag(jnp.asarray((var == 0).any(-1)), Fault.ZERO_VARIANCE, dtype))
         return wrap(form._replace(scale_tail=form.scale_tail + log_evidence.astype(dtype), fault=fault))
 
     def summary(self) -> str:
@@ -138,9 +139,7 @@ class Calibration(Checkable):
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows]
         state = "converged" if self.converged else "not converged"
-        lines.append(
-            f"{len(self.items)} items, log evidence {self.log_evidence:.2f}, {state} after {self.steps} steps"
-        )
+        lines.append(f"{len(self.items)} items, log evidence {self.log_evidence:.2f}, {state} after {self.steps} steps")
         return "\n".join(lines + [f"Note: {note}" for note in self.notes])
 
     def __repr__(self) -> str:

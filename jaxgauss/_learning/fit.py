@@ -90,11 +90,7 @@ def fit(
         raise ValueError(f"max_steps must be at least 1 and rtol in [0, 1), got {max_steps} and {rtol}.")
     problem = _Problem(loss, as_data(params, True), as_data(args, False), optimizer, max_steps, rtol)
     problem = jax.tree.map(
-        lambda x: (
-            jnp.asarray(x)
-            if eqx.is_array(x) and x.dtype.kind in "fiub" and not isinstance(x, jax.Array)
-            else x
-        ),
+        lambda x: jnp.asarray(x) if eqx.is_array(x) and x.dtype.kind in "fiub" and not isinstance(x, jax.Array) else x,
         problem,
     )
 

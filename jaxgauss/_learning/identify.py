@@ -45,9 +45,7 @@ def require_identified(
 ) -> None:
     """Refuse, naming the sensors, unless the readings determine every free parameter."""
     if not model.count.all():
-        raise BeliefError(
-            f"cannot identify {names(sensors, model.count == 0)}{where}: no readings. Leave them out."
-        )
+        raise BeliefError(f"cannot identify {names(sensors, model.count == 0)}{where}: no readings. Leave them out.")
     # The rank is the same at almost every point, so any irregular one will do.
     theta = Parameters.of(np.random.default_rng(0).uniform(0.7, 1.4, len(free)))
     if not model.gain:

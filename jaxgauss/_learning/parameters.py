@@ -92,9 +92,7 @@ class PositiveDefinite(Constrained):
 
 
 def _is_numbers(node: Any) -> bool:
-    return (
-        isinstance(node, list) and bool(node) and all(type(x) in (int, float) or _is_numbers(x) for x in node)
-    )
+    return isinstance(node, list) and bool(node) and all(type(x) in (int, float) or _is_numbers(x) for x in node)
 
 
 def as_data(tree: PyTree, scalars: bool) -> PyTree:
@@ -104,9 +102,7 @@ def as_data(tree: PyTree, scalars: bool) -> PyTree:
     """
 
     def convert(node: Any) -> Any:
-        number = type(node) in (int, float) or (
-            eqx.is_array(node) and jax.dtypes.issubdtype(node.dtype, np.integer)
-        )
+        number = type(node) in (int, float) or (eqx.is_array(node) and jnp.issubdtype(node.dtype, np.integer))
         if scalars and (number or _is_numbers(node) or hasattr(node, "to_numpy")):
             return Inputs(params=node).array("params")
         return np.asarray(node) if _is_numbers(node) or hasattr(node, "to_numpy") else node
@@ -128,9 +124,7 @@ class Coordinates:
         self._start = lax.stop_gradient(self._start)
         self.start, self.unravel = ravel_pytree(self._map(lambda p: jnp.zeros_like(p.value), jnp.asarray))
         if not self.start.size:
-            raise ValueError(
-                "params must hold at least one float array, number, Positive or PositiveDefinite."
-            )
+            raise ValueError("params must hold at least one float array, number, Positive or PositiveDefinite.")
         self.unitless = ravel_pytree(self._map(lambda p: jnp.ones_like(p.value), jnp.zeros_like))[0] > 0
         self.logarithmic = ravel_pytree(self._map(lambda p: p.logarithmic(), jnp.zeros_like))[0] > 0
 

@@ -52,9 +52,7 @@ def _number(name: str, labels: np.ndarray, needed: np.ndarray, sort: bool) -> tu
 
 def read(readings: Data, sensor: Data, item: Data) -> Readings:
     if is_traced(readings):
-        raise TypeError(
-            "calibrate runs on the host. Inside jit, vmap or grad, use fit on a fused log_evidence."
-        )
+        raise TypeError("calibrate runs on the host. Inside jit, vmap or grad, use fit on a fused log_evidence.")
     columns, rows = getattr(readings, "columns", None), getattr(readings, "index", None)
     if isinstance(readings, Mapping):
         columns, readings = list(readings), np.stack([host_array(str(k), x) for k, x in readings.items()], 1)
@@ -70,9 +68,7 @@ def read(readings: Data, sensor: Data, item: Data) -> Readings:
     values = values[..., None] if scalar else values
     require_dim("readings", values.shape[-1])
     for index in np.argwhere(np.isinf(values))[:1]:
-        raise BeliefError(
-            f"the reading at index {index[:rank].tolist()} is infinite. Mark it missing with NaN."
-        )
+        raise BeliefError(f"the reading at index {index[:rank].tolist()} is infinite. Mark it missing with NaN.")
     seen = ~np.isnan(values).all(-1)
     if not seen.any():
         raise ValueError(f"readings of shape {values.shape[:rank]} hold no number to learn from.")

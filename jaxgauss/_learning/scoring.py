@@ -66,11 +66,9 @@ def _moved(x: Vector, free: Bool[np.ndarray, " k"], step: Vector) -> Vector:
     return moved
 
 
-def _bounded_step(
-    factor: Matrix, score: Vector, lower: Vector
-) -> tuple[Vector, Bool[np.ndarray, " sensors"]]:
+def _bounded_step(factor: Matrix, score: Vector, lower: Vector) -> tuple[Vector, Bool[np.ndarray, " sensors"]]:
     """Maximise scoreᵀδ − ½‖factor δ‖² with the last entries of δ at least `lower`; also say which are at it."""
-    target, k = linalg.solve_triangular(factor, score, trans="T"), len(lower)
+    target, k = linalg.solve_triangular(factor, score, trans=1), len(lower)
     step = linalg.solve_triangular(factor, target)
     if (step[-k:] > lower).all():
         return step, np.zeros(k, bool)
@@ -88,9 +86,7 @@ def _floor(model: SensorModel, theta: Parameters, resolution: Vector) -> Vector:
     others = 1 / model.item_var(theta)[cells.row] - cells.data * weight[cells.col]
     sharpest = np.zeros(model.sensors)
     np.maximum.at(sharpest, cells.col, np.where(cells.data > 1, np.inf, others))
-    floor = np.divide(
-        _NEGLIGIBLE * theta.loading**2, sharpest, out=np.zeros(model.sensors), where=sharpest > 0
-    )
+    floor = np.divide(_NEGLIGIBLE * theta.loading**2, sharpest, out=np.zeros(model.sensors), where=sharpest > 0)
     return np.maximum(np.minimum(floor, theta.var), resolution)
 
 

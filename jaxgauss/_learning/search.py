@@ -114,9 +114,7 @@ class Search:
 
     def _size(self, x: Vector) -> Vector:
         """What a parameter's spacing is relative to. The start stands in where the optimum is zero."""
-        return jnp.abs(x) + jnp.where(
-            self.coordinates.unitless, 1, self.eps * jnp.abs(self.coordinates.start)
-        )
+        return jnp.abs(x) + jnp.where(self.coordinates.unitless, 1, self.eps * jnp.abs(self.coordinates.start))
 
     def _gained(self, before: Point, after: Point) -> Array:
         moved = (jnp.abs(after.x - before.x) > 4 * self.eps * self._size(after.x)).any()
@@ -155,7 +153,7 @@ class Search:
 
         y, value, grad, memory = s.walk
         update, memory = self.optimizer.update(grad, memory, y, value=value, grad=grad, value_fn=scaled)
-        y, value, grad = y + update, optax.tree.get(memory, "value"), optax.tree.get(memory, "grad")
+        y, value, grad = y + jnp.asarray(update), optax.tree.get(memory, "value"), optax.tree.get(memory, "grad")
         return Walk(y, value, grad, memory), s.origin.x + s.scale * y, value * s.unit
 
     def _user_step(self, s: State) -> tuple[Walk, Vector, Scalar]:
@@ -166,9 +164,7 @@ class Search:
             return self.loss(ravel_pytree(tree)[0])
 
         grads = unravel(grad)
-        update, memory = self.optimizer.update(
-            grads, memory, unravel(x), value=value, grad=grads, value_fn=tree_loss
-        )
+        update, memory = self.optimizer.update(grads, memory, unravel(x), value=value, grad=grads, value_fn=tree_loss)
         x = x + s.trust * ravel_pytree(update)[0]
         value, grad = jax.value_and_grad(self.loss)(x)
         return Walk(x, value, grad, memory), x, value
@@ -243,5 +239,5 @@ class Search:
         # After an escape, go straight to another review, which starts from the new point.
         jumped = state._replace(best=escaped, steps=s.steps + 1, round_ends=s.steps)
         if not self.own:
-            jumped = jumped._replace(walk=Walk(*escaped, jnp.zeros_like(x), walk.memory))
+            jumped = jumped._replace(walk=Walk(escaped.x, escaped.value, jnp.zeros_like(x), walk.memory))
         return _choose((status == Status.RUNNING) & (escaped.value < value), jumped, state)

@@ -96,9 +96,7 @@ class SensorModel:
         with jax.enable_x64(True):
             fused = _fuse(z, var, np.pad(item, padding).astype(np.int32), _rounded_up(self.items))
         mean, var, log_evidence = (np.asarray(x)[: self.items] for x in fused)
-        return Posterior(
-            mean, var, log_evidence - np.bincount(self.item, np.log(np.abs(loading)), self.items)
-        )
+        return Posterior(mean, var, log_evidence - np.bincount(self.item, np.log(np.abs(loading)), self.items))
 
     def score(self, theta: Parameters, posterior: Posterior) -> Vector:
         """The gradient of the log evidence: by Fisher's identity, the posterior mean of the joint's."""
@@ -138,9 +136,7 @@ class SensorModel:
         of_means = with_diagonal(-first, n * row_sum)
         of_vars = 0.5 * with_diagonal(second * np.outer(u, u), n * (cell_w - own) ** 2 + n * (n - 1) * own**2)
         mixed = with_diagonal(-u[:, None] * second, n * cell_p * cell_u * row_sum)
-        of_loadings = with_diagonal(
-            2 * second - first, (n * cell_p * cell_u) ** 2 + (1 - cell_p) * n * row_sum
-        )
+        of_loadings = with_diagonal(2 * second - first, (n * cell_p * cell_u) ** 2 + (1 - cell_p) * n * row_sum)
 
         means = mean_jacobian(theta)
         information = means.T @ of_means @ means

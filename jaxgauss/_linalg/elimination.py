@@ -76,9 +76,7 @@ def _looped(a: Array, scale: Array) -> tuple[Array, Array]:
         a, w, logdet = carry
         a = a - w[:, :, None] * w[:, None]
         last = jnp.minimum(k, dim - 1)
-        w, log = _pivot(
-            lax.dynamic_index_in_dim(a, last, 1, False, allow_negative_indices=False), scale, last
-        )
+        w, log = _pivot(lax.dynamic_index_in_dim(a, last, 1, False, allow_negative_indices=False), scale, last)
         return a, w, jnp.where(k < dim, logdet + log, logdet)
 
     a, _, logdet = lax.fori_loop(0, dim + 1, turn, (a, jnp.zeros_like(a[:, 0]), jnp.zeros_like(a[:, 0, 0])))
@@ -89,9 +87,7 @@ def _cholesky(a: Array, scale: Array) -> tuple[Array, Array]:
     """All pivots as one block, by LAPACK or cuSOLVER."""
     dim, a = scale.shape[1], a[..., 0]
     factor = lax.linalg.cholesky(a[:, :dim, :dim], symmetrize_input=False)
-    w = solve_triangular(
-        factor, a[:, :dim] - scale * jnp.eye(dim, a.shape[1], dtype=a.dtype)[None], lower=True
-    )
+    w = solve_triangular(factor, a[:, :dim] - scale * jnp.eye(dim, a.shape[1], dtype=a.dtype)[None], lower=True)
     a = a - jnp.matmul(w.mT, w, precision=lax.Precision.HIGHEST)
     return a[..., None], 2 * jnp.log(_diagonal(factor[..., None])).sum(1)
 
@@ -142,12 +138,8 @@ def _in_tiles(kernel: Callable[..., list[Array]], size: int, *operands: Array) -
 
     def tile(k: Array, results: list[Array]) -> list[Array]:
         start = jnp.minimum(k * size, count - size)
-        parts = kernel(
-            *(lax.dynamic_slice_in_dim(x, start, size, allow_negative_indices=False) for x in operands)
-        )
-        put = partial(
-            lax.dynamic_update_slice_in_dim, start_index=start, axis=0, allow_negative_indices=False
-        )
+        parts = kernel(*(lax.dynamic_slice_in_dim(x, start, size, allow_negative_indices=False) for x in operands))
+        put = partial(lax.dynamic_update_slice_in_dim, start_index=start, axis=0, allow_negative_indices=False)
         return [put(result, part) for result, part in zip(results, parts, strict=True)]
 
     return lax.fori_loop(0, -(-count // size), tile, [jnp.zeros_like(x) for x in shapes(*operands)])

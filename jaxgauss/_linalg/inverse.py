@@ -41,9 +41,7 @@ def invert(
     batch = jnp.broadcast_shapes(matrix.shape[:-2], *(x.shape[:-1] for x in (kept, *vectors)))
     kept, *vectors = (broadcast_batch(x, batch, 1) for x in (kept, *vectors))
     inverse, entries, logdet, condition, *solved = _invert(broadcast_batch(matrix, batch, 2), kept, *vectors)
-    return Inverse(
-        inverse, entries, logdet, condition, *(solved or (jnp.zeros_like(entries), jnp.zeros_like(logdet)))
-    )
+    return Inverse(inverse, entries, logdet, condition, *(solved or (jnp.zeros_like(entries), jnp.zeros_like(logdet))))
 
 
 @jax.custom_jvp

@@ -94,9 +94,7 @@ def sandwich(s: Float[Array, "*batch d d"], x: Float[Array, "*batch d d"]) -> Fl
     return s * (x * s) if s.shape[-1] == 1 else _sandwich.bind(s, x)[0]
 
 
-def matvec(
-    matrix: Float[Array, "*#batch m k"], vector: Float[Array, "*#batch k"]
-) -> Float[Array, "*batch m"]:
+def matvec(matrix: Float[Array, "*#batch m k"], vector: Float[Array, "*#batch k"]) -> Float[Array, "*batch m"]:
     return matmul(matrix, vector[..., None])[..., 0]
 
 

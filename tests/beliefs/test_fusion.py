@@ -57,10 +57,7 @@ def test_fuse_by_matches_dense_algebra(dtype, rng):
         jg.fuse_by(beliefs, pd.Series(ids), 5),
         jax.jit(jg.fuse_by, static_argnums=2)(beliefs, ids, 5),
     ):
-        assert (
-            fused.is_proper().tolist() == [True, True, False, True, True]
-            and fused[2].log_value([1, 2, 3]) == 0
-        )
+        assert fused.is_proper().tolist() == [True, True, False, True, True] and fused[2].log_value([1, 2, 3]) == 0
         for group in (0, 1, 3, 4):
             assert_close(answers(fused[group]), dense_fuse(z[ids == group], cov[ids == group]), dtype)
 
@@ -69,9 +66,7 @@ def test_fuse_by_with_other_batch_axes(rng):
     z, cov = readings(rng, (6, 2), 2, gaps=0)
     beliefs = jg.measurement(z, cov=cov)
     assert_close(answers(jg.fuse_by(beliefs, [1, 0, 1, 0, 1, 0], 2)[1]), answers(jg.fuse(beliefs[::2])))
-    assert_close(
-        answers(jg.fuse_by(beliefs, np.tile(np.uint8([0, 1]), (6, 1)), 2)), answers(jg.fuse(beliefs))
-    )
+    assert_close(answers(jg.fuse_by(beliefs, np.tile(np.uint8([0, 1]), (6, 1)), 2)), answers(jg.fuse(beliefs)))
     assert not jg.fuse_by(beliefs[:0], [], 2).is_proper().any()
 
 
@@ -92,9 +87,7 @@ def test_derivatives_match_finite_differences(rng, noise):
             belief.log_value(shift[1]),
         )
 
-    check_grads(
-        fused, (jnp.asarray(rng.normal(size=z.shape)), jnp.asarray(root)), 2, eps=1e-6, atol=1e-4, rtol=1e-4
-    )
+    check_grads(fused, (jnp.asarray(rng.normal(size=z.shape)), jnp.asarray(root)), 2, eps=1e-6, atol=1e-4, rtol=1e-4)
 
 
 def test_a_scan_of_products_is_fuse(rng):
@@ -105,9 +98,7 @@ def test_a_scan_of_products_is_fuse(rng):
 
 
 def test_data_as_users_hold_it(dtype):
-    want = answers(
-        jg.fuse(jg.measurement(jnp.array([[1.0, jnp.nan], [3.0, 4.0]]), var=jnp.array([1.0, 2.0])))
-    )
+    want = answers(jg.fuse(jg.measurement(jnp.array([[1.0, jnp.nan], [3.0, 4.0]]), var=jnp.array([1.0, 2.0]))))
     for z in (
         [[1, None], [3, 4]],
         pd.DataFrame({"a": [1, 3], "b": [np.nan, 4]}),

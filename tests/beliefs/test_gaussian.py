@@ -27,9 +27,7 @@ def test_from_moments_is_scipys_normal(dtype, rng, dim):
 
 def test_the_evidence_is_the_integral():
     belief = jg.Gaussian.from_canonical([1.0, -2.0], [[2.0, 0.5], [0.5, 1.0]])
-    area = integrate.dblquad(
-        lambda x, y: np.exp(x - 2 * y - x * x - 0.5 * x * y - 0.5 * y * y), -20, 20, -20, 20
-    )[0]
+    area = integrate.dblquad(lambda x, y: np.exp(x - 2 * y - x * x - 0.5 * x * y - 0.5 * y * y), -20, 20, -20, 20)[0]
     assert_close([belief.log_evidence, belief.log_prob([0, 0])], [np.log(area), -np.log(area)])
 
 
@@ -103,9 +101,7 @@ def test_repr_never_raises():
     assert repr(belief).startswith("Gaussian(mean=[1, 1234.5], std=[2, 2]")
     assert "batch_shape=(2, 3)" in repr(jg.Gaussian.flat(1, (2, 3)))
     assert "refused" in repr(jax.jit(lambda v: jg.measurement(0.0, var=v))(-1.0))
-    assert "Gaussian" in repr(jax.tree.map(lambda _: 0, belief)) and "Gaussian" in repr(
-        jax.eval_shape(lambda: belief)
-    )
+    assert "Gaussian" in repr(jax.tree.map(lambda _: 0, belief)) and "Gaussian" in repr(jax.eval_shape(lambda: belief))
     seen = []
     jax.jit(lambda b: seen.extend([repr(b), repr(belief)]))(belief)
     assert "dim=2" in seen[0] and "mean=" in seen[1]

@@ -58,9 +58,7 @@ def test_derivatives_match_finite_differences(rng):
     def posterior(matrix, offset, about, root, y, mean):
         model = jg.LinearGaussian(matrix, offset, cov=root @ root.T, about=about)
         y = y + jnp.array([0, jnp.nan, 0])
-        return answers(
-            jg.Gaussian.from_moments(mean, var=2.0).update(model, y) * model.likelihood(-y, near=mean)
-        )
+        return answers(jg.Gaussian.from_moments(mean, var=2.0).update(model, y) * model.likelihood(-y, near=mean))
 
     parts = [rng.normal(size=shape) for shape in [(3, 4), 3, 4]] + [
         covariances(rng, (), 3),
@@ -74,9 +72,7 @@ def test_a_model_from_vmap_is_a_batch(rng):
     matrices = rng.normal(size=(3, 2, 2))
     mapped = jax.vmap(lambda h: jg.LinearGaussian(h, var=2.0))(matrices)
     assert mapped.batch_shape == (3,) and "2 -> 2" in repr(mapped)
-    assert_close(
-        answers(mapped.likelihood([1, 2])), answers(jg.LinearGaussian(matrices, var=2.0).likelihood([1, 2]))
-    )
+    assert_close(answers(mapped.likelihood([1, 2])), answers(jg.LinearGaussian(matrices, var=2.0).likelihood([1, 2])))
 
 
 def test_a_batched_model_can_be_mapped_and_scanned(rng):

@@ -37,9 +37,7 @@ def test_sharp_partial_readings_far_from_the_origin(dtype, rng, dim):
     )
     mean = units * rng.normal(size=(count, dim)) * 10 ** rng.uniform(0, 3, (count, 1))
     matrix = rng.normal(size=(count, dim - 1, dim)) / units[:, None]
-    y = np.einsum("nij,nj->ni", matrix, mean + units * rng.normal(size=mean.shape)) + std * rng.normal(
-        size=std.shape
-    )
+    y = np.einsum("nij,nj->ni", matrix, mean + units * rng.normal(size=mean.shape)) + std * rng.normal(size=std.shape)
     inputs = [x.astype(dtype) for x in (matrix, std, y, mean, units)]
     want = stacked(
         [(h, y, np.diag(s.astype(float) ** 2)), (np.eye(dim), m, np.diag(u.astype(float) ** 2))]
@@ -63,9 +61,7 @@ def test_ill_conditioned_readings(dtype, rng):
     z = (100 + (root @ rng.normal(size=(400, 4, 3, 1)))[..., 0]).astype(dtype)
     cov = (root @ root.swapaxes(-1, -2)).astype(dtype)
     got = jax.jit(lambda z, cov: answers(jg.fuse(jg.measurement(z, cov=cov), 1)))(z, cov)
-    want = stacked(
-        [(np.eye(3), *r) for r in zip(*member, strict=True)] for member in zip(z, cov, strict=True)
-    )
+    want = stacked([(np.eye(3), *r) for r in zip(*member, strict=True)] for member in zip(z, cov, strict=True))
     assert_right_or_refused(got, want)
     assert np.isfinite(got[2][:200]).all()
 
@@ -77,16 +73,16 @@ def test_results_follow_a_change_of_units_and_origin(dtype, rng):
         for origin in (0, 65536):
             scale = np.outer(units, units)
 
-            def fused(factor, z=((z + origin) * units).astype(dtype), cov=(cov * scale).astype(dtype)):
-                return jg.fuse(jg.measurement(z, cov=factor * cov))
+            data = ((z + origin) * units).astype(dtype), (cov * scale).astype(dtype)
+
+            def fused(factor, data=data):
+                return jg.fuse(jg.measurement(data[0], cov=factor * data[1]))
 
             want = (mean + origin) * units, spread * scale, evidence - 7 * np.log(units).sum()
             assert assert_right_or_refused(answers(fused(1.0)), want) == 1
             assert_allclose(fused(1.0).log_evidence, want[2], atol=1e-3)
             misfit = sum((r - mean) @ np.linalg.solve(c, r - mean) for r, c in zip(z, cov, strict=True))
-            assert_allclose(
-                jax.grad(lambda f, fused=fused: fused(f).log_evidence)(1.0), (misfit - 21) / 2, rtol=1e-4
-            )
+            assert_allclose(jax.grad(lambda f, fused=fused: fused(f).log_evidence)(1.0), (misfit - 21) / 2, rtol=1e-4)
 
 
 def test_a_vague_prior_meets_a_sharp_reading_far_away(dtype):

@@ -35,11 +35,7 @@ def dense_evidence(z, var, bias, gain=None, mean=0.0, prior_var=None):
             total += stats.multivariate_normal(gain[seen] * mean, cov).logpdf(rows).sum()
         elif seen.sum() > 1:
             contrasts = np.diff(np.eye(seen.sum()), axis=0)
-            total += (
-                stats.multivariate_normal(cov=contrasts @ noise @ contrasts.T)
-                .logpdf(rows @ contrasts.T)
-                .sum()
-            )
+            total += stats.multivariate_normal(cov=contrasts @ noise @ contrasts.T).logpdf(rows @ contrasts.T).sum()
     return total
 
 
@@ -53,9 +49,7 @@ def test_the_estimates_maximise_an_independent_likelihood(rng, bias, gain):
         prior = (np.r_[1, x[7:10]], x[10], x[11]) if gain else ()
         return -dense_evidence(z, x[:4], np.r_[0, x[4:7]] * bias, *prior)
 
-    x = np.r_[
-        result.var, result.bias[1:], result.gain[1:], [result.prior_mean, result.prior_var] if gain else []
-    ]
+    x = np.r_[result.var, result.bias[1:], result.gain[1:], [result.prior_mean, result.prior_var] if gain else []]
     assert result.converged and result.steps < 40
     assert_allclose(result.log_evidence, -loss(x), atol=1e-7)
     assert_allclose(optimize.approx_fprime(x, loss, 1e-7), 0, atol=5e-3)
@@ -67,9 +61,7 @@ def test_standard_errors_match_the_scatter_of_estimates(rng, gain):
     results = [jg.calibrate(simulate(rng, 1000, GAIN if gain else 1.0), gain=gain) for _ in range(150)]
     for name, truth in [("var", STD**2), ("bias", BIAS), ("gain", GAIN)][: 2 + gain]:
         first = int(name != "var")
-        scores = np.array(
-            [(getattr(r, name) - truth)[first:] / getattr(r, f"{name}_se")[first:] for r in results]
-        )
+        scores = np.array([(getattr(r, name) - truth)[first:] / getattr(r, f"{name}_se")[first:] for r in results])
         assert_allclose(scores.mean(0), 0, atol=0.3)
         assert_allclose(scores.std(0), 1, atol=0.2)
 
@@ -78,9 +70,7 @@ def test_it_agrees_with_fit_on_the_fused_evidence(rng):
     z = simulate(rng, gaps=0)
 
     def loss(params):
-        readings = jg.measurement(
-            (z - jnp.r_[0.0, params["bias"]][None])[..., None], var=params["var"][:, None]
-        )
+        readings = jg.measurement((z - jnp.r_[0.0, params["bias"]][None])[..., None], var=params["var"][:, None])
         return -jg.fuse(readings, axis=1).log_evidence.sum()
 
     fitted, result = jg.fit(loss, {"bias": [0, 0, 0], "var": jg.Positive(np.ones(4))}), jg.calibrate(z)
@@ -115,13 +105,9 @@ def test_every_way_to_hold_the_readings_gives_one_answer(rng):
         jg.calibrate(jnp.asarray(z, jnp.float32), sensor=letters),
         jg.calibrate(values, sensor=letters[sensor], item=7.5 * item),
         jg.calibrate(list(values), sensor=list(sensor), item=[(i % 7, str(i)) for i in item]),
-        jg.calibrate(
-            pd.Series(values), sensor=pd.Series(letters[sensor], dtype="category"), item=frame.index[item]
-        ),
+        jg.calibrate(pd.Series(values), sensor=pd.Series(letters[sensor], dtype="category"), item=frame.index[item]),
     ]:
-        assert_allclose(
-            np.r_[got.var, got.bias, got.log_evidence], np.r_[want.var, want.bias, want.log_evidence], 1e-6
-        )
+        assert_allclose(np.r_[got.var, got.bias, got.log_evidence], np.r_[want.var, want.bias, want.log_evidence], 1e-6)
     assert jg.calibrate(frame).sensors == list("abcd") and (jg.calibrate(frame).items == frame.index).all()
 
 
@@ -161,9 +147,7 @@ def test_vector_readings_with_gaps_entry_by_entry(rng):
 
 def overlapping(rng, *groups, repeats=1):
     sensor = np.concatenate([np.tile(np.repeat(list(group), repeats), 200) for group in groups])
-    item = np.concatenate(
-        [200 * k + np.repeat(np.arange(200), repeats * len(g)) for k, g in enumerate(groups)]
-    )
+    item = np.concatenate([200 * k + np.repeat(np.arange(200), repeats * len(g)) for k, g in enumerate(groups)])
     return {"readings": 5 * np.sin(item) + rng.normal(size=len(item)), "sensor": sensor, "item": item}
 
 
@@ -197,11 +181,7 @@ def test_what_cannot_be_identified_is_refused_by_name(rng, groups, options, mess
 )
 def test_what_can_be_identified_is(rng, groups, repeats, bias):
     result = jg.calibrate(**overlapping(rng, *groups, repeats=repeats), bias=bias)
-    assert (
-        result.converged
-        and (np.abs(result.var - 1) < 4 * result.var_se).all()
-        and (result.var_se < 0.4).all()
-    )
+    assert result.converged and (np.abs(result.var - 1) < 4 * result.var_se).all() and (result.var_se < 0.4).all()
 
 
 @pytest.mark.parametrize("gain", [True, False])

@@ -110,18 +110,14 @@ def test_other_optimisers(dtype, rng, optimizer):
 
 
 def test_another_optimiser_recovers_from_nan():
-    result = jg.fit(
-        lambda x: x - 0.01 * jnp.log(x), 0.5, optimizer=optax.adam(optax.cosine_decay_schedule(1.0, 1500))
-    )
+    result = jg.fit(lambda x: x - 0.01 * jnp.log(x), 0.5, optimizer=optax.adam(optax.cosine_decay_schedule(1.0, 1500)))
     assert_allclose(result.params, 0.01, rtol=1e-3)
 
 
 def test_an_optimiser_sees_the_pytree():
     frozen = optax.multi_transform({"a": optax.sgd(0.2), "b": optax.set_to_zero()}, {"a": "a", "b": "b"})
     with pytest.warns(RuntimeWarning, match="step limit"):
-        result = jg.fit(
-            lambda p: (p["a"] - 1) ** 2 + p["b"] ** 2, {"a": 0, "b": 2}, optimizer=frozen, max_steps=200
-        )
+        result = jg.fit(lambda p: (p["a"] - 1) ** 2 + p["b"] ** 2, {"a": 0, "b": 2}, optimizer=frozen, max_steps=200)
     assert_allclose([result.params["a"], result.params["b"]], [1, 2])
 
 

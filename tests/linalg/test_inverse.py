@@ -25,9 +25,7 @@ def test_every_cpu_schedule_matches_numpy(dtype, rng, dim, batch):
     assert_close(jax.jit(la.invert)(a.astype(dtype), b.astype(dtype)), dense(a, b), dtype)
 
 
-@pytest.mark.parametrize(
-    ("platform", "devices", "dim"), [("accelerator", 1, 5), ("accelerator", 1, 20), ("cpu", 2, 5)]
-)
+@pytest.mark.parametrize(("platform", "devices", "dim"), [("accelerator", 1, 5), ("accelerator", 1, 20), ("cpu", 2, 5)])
 def test_the_other_schedules_match_numpy_and_flag_bad_members(dtype, rng, platform, devices, dim):
     a, b = covariances(rng, (4,), dim), rng.normal(size=(4, dim))
     want = dense(a[:3], b[:3])
