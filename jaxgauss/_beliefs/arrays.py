@@ -24,8 +24,12 @@ def host_array(name: str, x: Data) -> np.ndarray:
             array = np.asarray(x.to_numpy(dtype=object, na_value=np.nan)) if hasattr(x, "to_numpy") else array
             array = array.astype(float)
     except (TypeError, ValueError) as error:
+        kinds = getattr(x, "dtypes", {}) if hasattr(x, "columns") else {}
+        other = [column for column, kind in dict(kinds).items() if getattr(kind, "kind", "O") not in "fiub"]
+        if other:
+            raise TypeError(f"{name} must hold only real numbers; leave out the columns {other}.") from error
         raise TypeError(f"{name} must be a rectangular array of real numbers: {error}") from error
-    if x is None or array.dtype.kind not in "fiub":
+    if x is None or not (array.dtype.kind in "fiub" or array.dtype == jnp.bfloat16):
         got = "None" if x is None else f"dtype {array.dtype}"
         raise TypeError(f"{name} must be an array of real numbers, got {got}.")
     return array
@@ -57,6 +61,7 @@ class Inputs:
         self._arrays = {name: _array(name, x) for name, x in given.items()}
         widths = [_claimed_width(given[name], array) for name, array in self._arrays.items()]
         width = max(widths + [dtype.itemsize for dtype in others])
+        self.adaptable = not width
         self.dtype = _FLOAT32 if 0 < width <= 4 else jax.dtypes.canonicalize_dtype(_FLOAT64)
 
     def array(self, name: str) -> Array:
@@ -70,6 +75,11 @@ class Inputs:
         """The array, with a 0-d one taken as dimension 1."""
         array = self.array(name)
         return array if array.ndim else array[None]
+
+    def lost(self, name: str) -> Array | None:
+        """As `remainder`, in the array's own shape."""
+        remainder = self.remainder(name)
+        return None if remainder is None else remainder.reshape(self._arrays[name].shape)
 
     def remainder(self, name: str) -> Array | None:
         """What the cast took from a wider host array, or None if there was nothing to take."""

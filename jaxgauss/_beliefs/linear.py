@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,15 +10,13 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from .. import _linalg as la
+from .affine import Affine, PreciseAffine
 from .arrays import Data, Inputs, common_batch, require_dim, require_last_axis
 from .construct import finite, observation
 from .form import Form, add_at, broadcast, fresh
 from .gaussian import Gaussian, accept, wrap
 from .noise import Noise, named_noise
-from .readout import MEAN_TOLERANCE
-from .refusal import BeliefError, Checkable, Fault, flag, refuse, worst
-
-Cast = tuple[Array, Array | None]  # an array, and what the cast to float32 took from it
+from .refusal import BeliefError, Checkable, refuse, worst
 
 
 class LinearGaussian(Checkable):
@@ -32,11 +31,9 @@ class LinearGaussian(Checkable):
     [[4.0, -4.0], [-4.0, 4.0]]
     """
 
-    matrix: Float[Array, "*batch m d"]
-    offset: Float[Array, "*batch m"]
-    about: Float[Array, "*batch d"]
+    _map: PreciseAffine
     _noise: Noise | None
-    _remainder: Float[Array, "*batch m"]  # what casting `offset` and `about` to float32 took from y
+    _adaptable: bool = eqx.field(static=True)  # made from Python numbers alone, so it takes the dtype it meets
 
     def __init__(
         self,
@@ -52,38 +49,53 @@ class LinearGaussian(Checkable):
         offset, about = (np.int8(0) if x is None else x for x in (offset, about))
         inputs = Inputs(matrix=matrix, offset=offset, about=about, **noise)
         parts, fault = _model_parts(
-            inputs.array("matrix"),
-            (inputs.array("offset"), inputs.remainder("offset")),
-            (inputs.array("about"), inputs.remainder("about")),
+            Affine(*map(inputs.array, Affine._fields)),
+            tuple(map(inputs.lost, Affine._fields)),
             next((Noise(inputs.array(kind), kind) for kind in noise), None),
         )
-        self.matrix, self.offset, self.about, self._noise, self._remainder = refuse("LinearGaussian", parts, fault)
+        (self._map, self._noise), self._adaptable = refuse("LinearGaussian", parts, fault), inputs.adaptable
+
+    @property
+    def matrix(self) -> Float[Array, "*batch m d"]:
+        return self._map.parts.matrix
+
+    @property
+    def offset(self) -> Float[Array, "*batch m"]:
+        return self._map.parts.offset
+
+    @property
+    def about(self) -> Float[Array, "*batch d"]:
+        return self._map.parts.about
 
     @property
     def batch_shape(self) -> tuple[int, ...]:
         """The batch axes that the parts broadcast to."""
         return self.matrix.shape[:-2]
 
+    @property
+    def _dtypes(self) -> list[np.dtype]:
+        return [] if self._adaptable else [self.matrix.dtype]
+
     def likelihood(self, y: Data, near: Data = None) -> Gaussian:
         """N(y; matrix (x − about) + offset, noise) as a belief over x. It is improper unless y pins all of x.
 
         `y` is (..., m), and a NaN entry is missing. `near` (..., d) is a guess at x. It changes only the
         rounding, which grows with the distance from it along the directions that y does not see; it defaults
-        to `about`. Refused if the noise is singular, if `y` is infinite, or if float32 cannot hold `y`.
+        to `about`. Refused if the noise is singular or `y` is infinite.
 
         >>> jg.LinearGaussian([[2.0]], 1.0, var=4.0).likelihood([7.0]).mean.tolist()
         [3.0]
         """
-        inputs = Inputs(self.matrix.dtype, y=y, near=self.about if near is None else near)
-        form = _likelihood(self, inputs.vector("y"), inputs.remainder("y"), inputs.vector("near"))
-        return accept(form)
+        inputs = Inputs(*self._dtypes, y=y, **({} if near is None else {"near": near}))
+        near = None if near is None else inputs.vector("near")
+        return accept(_likelihood(self, inputs.vector("y"), inputs.remainder("y"), near))
 
     def _update(self, belief: Gaussian, y: Data) -> Gaussian:
-        inputs = Inputs(self.matrix.dtype, belief.dtype, y=y)
+        inputs = Inputs(*self._dtypes, belief.dtype, y=y)
         return wrap(refuse("belief", *_update(self, inputs.vector("y"), inputs.remainder("y"), belief._form)))
 
     def _check(self, proper: bool) -> None:
-        refuse("LinearGaussian", None, _model_fault(self.matrix, self.offset, self.about, self._noise))
+        refuse("LinearGaussian", None, _model_fault(self._map, self._noise))
 
     def __repr__(self) -> str:
         if not hasattr(self.matrix, "shape"):
@@ -93,33 +105,31 @@ class LinearGaussian(Checkable):
         return f"LinearGaussian({dim} -> {rows}, {noise}, batch_shape={self.batch_shape})"
 
 
-def _model_fault(matrix: Array, offset: Array, about: Array, noise: Noise | None) -> Array:
-    faults = [finite(matrix, 2)[1], finite(offset)[1], finite(about)[1]]
-    return worst(*faults, *([] if noise is None else [noise.fault()]))
+def _model_fault(affine: PreciseAffine, noise: Noise | None) -> Array:
+    return worst(affine.usable(affine.parts.matrix.dtype)[1], *([] if noise is None else [noise.fault()]))
 
 
 @jax.jit
-def _model_parts(matrix: Array, offset: Cast, about: Cast, noise: Noise | None) -> tuple[tuple, Array]:
-    if matrix.ndim < 2 or not matrix.shape[-2]:
-        raise ValueError(f"matrix must have shape (..., m, d), got {matrix.shape}. Write one row as [[...]].")
-    rows, dim = matrix.shape[-2:]
+def _model_parts(given: Affine, lost: tuple, noise: Noise | None) -> tuple[tuple, Array]:
+    if given.matrix.ndim < 2 or not given.matrix.shape[-2]:
+        raise ValueError(f"matrix must have shape (..., m, d), got {given.matrix.shape}. Write one row as [[...]].")
+    rows, dim = given.matrix.shape[-2:]
     require_dim("matrix", dim)
 
-    def vector(name: str, x: Array, lost: Array | None, size: int) -> tuple[Array, Array]:
-        x = x if x.ndim else jnp.broadcast_to(x, size)
-        require_last_axis(name, x, size)
-        return x, jnp.zeros_like(x) if lost is None else jnp.broadcast_to(lost, x.shape)
+    def shaped(matrix: Array, offset: Array, about: Array) -> Affine:
+        offset, about = (x if x.ndim else jnp.broadcast_to(x, size) for x, size in ((offset, rows), (about, dim)))
+        require_last_axis("offset", offset, rows)
+        require_last_axis("about", about, dim)
+        return Affine(matrix, offset, about)
 
-    (shift, shift_lost), (origin, origin_lost) = vector("offset", *offset, rows), vector("about", *about, dim)
+    parts = shaped(*given)
+    rest = shaped(*(jnp.zeros_like(x) if small is None else small for x, small in zip(given, lost, strict=True)))
     noise = None if noise is None else noise.shaped(rows)
-    noise_shape = {} if noise is None else {noise.kind: noise.batch_shape}
-    batch = common_batch(matrix=matrix.shape[:-2], offset=shift.shape[:-1], about=origin.shape[:-1], **noise_shape)
-    fault = _model_fault(matrix, shift, origin, noise)
+    shapes = {"matrix": parts.matrix.shape[:-2], "offset": parts.offset.shape[:-1], "about": parts.about.shape[:-1]}
+    batch = common_batch(**shapes, **({} if noise is None else {noise.kind: noise.batch_shape}))
     # Every part gets the whole batch shape, so that vmap and scan can run over a model.
-    shift, origin, shift_lost = (la.broadcast_batch(x, batch, 1) for x in (shift, origin, shift_lost))
-    matrix = la.broadcast_batch(matrix, batch, 2)
-    remainder = shift_lost - la.matvec(lax.stop_gradient(finite(matrix, 2)[0]), origin_lost)
-    return (matrix, shift, origin, None if noise is None else noise.broadcast(batch), remainder), fault
+    affine = PreciseAffine(parts.broadcast(batch), rest.broadcast(batch))
+    return (affine, None if noise is None else noise.broadcast(batch)), _model_fault(affine, noise)
 
 
 def _observe(model: LinearGaussian, y: Array, y_lost: Array | None, near: Array, prior: Form | None) -> Form:
@@ -137,16 +147,16 @@ def _observe(model: LinearGaussian, y: Array, y_lost: Array | None, near: Array,
         return jnp.broadcast_to(x, (*batch, x.shape[-1])).astype(y.dtype)
 
     y, observed, bad_y = observation(y)
-    matrix, bad_matrix = finite(model.matrix.astype(y.dtype), 2)
-    (offset, bad_offset), (about, bad_about) = finite(full(model.offset)), finite(full(model.about))
+    affine, bad_model = model._map.usable(y.dtype)
+    matrix = affine.parts.matrix
     near, bad_near = finite(full(lax.stop_gradient(near)))
     weight = noise.weight(observed)
     weighted = weight.times(matrix)
     precision = la.symmetrise(la.gram(matrix, weighted))
-    lost = -full(model._remainder) if y_lost is None else full(y_lost) - full(model._remainder)
 
     def residual_and_slope(x: Array) -> tuple[Array, Array]:
-        residual = (full(y) - offset - la.matvec(matrix, x - about)) + lost
+        expected, rest = affine.at(x)
+        residual = (full(y) - expected) - (rest if y_lost is None else rest - full(y_lost))
         residual = jnp.where(jnp.broadcast_to(observed, residual.shape), residual, 0)
         return residual, la.gram(weighted, residual[..., None])[..., 0]
 
@@ -165,9 +175,8 @@ def _observe(model: LinearGaussian, y: Array, y_lost: Array | None, near: Array,
     if weight.matrix is not None:
         size = jnp.maximum(size, la.matvec((matrix * matrix).mT, weight.diagonal))
     misfit_size = 0.5 * la.dot(weight.diagonal, residual * residual)
-    erased = la.fold(jnp.logical_or, full(weight.diagonal) * lost * lost > MEAN_TOLERANCE**2)
-    faults = (bad_y, bad_matrix, bad_offset, bad_about, bad_near, flag(erased, Fault.ROUNDED_INPUT, y.dtype))
-    return fresh(anchor, scale, slope, precision, worst(weight.fault, *faults), size, misfit_size)
+    fault = worst(weight.fault, bad_y, bad_model, bad_near)
+    return fresh(anchor, scale, slope, precision, fault, size, misfit_size)
 
 
 def _approach_mode(slope_at: Callable[[Array], Array], precision: Array, start: Array) -> Array:
@@ -177,13 +186,18 @@ def _approach_mode(slope_at: Callable[[Array], Array], precision: Array, start: 
     damping = jnp.where(entries > 0, 8 * start.shape[-1] * jnp.finfo(start.dtype).eps * entries, 1)
     inverse = la.invert(precision + la.diagonal_matrix(damping))
     gain = jnp.where(jnp.isfinite(inverse.condition)[..., None, None], inverse.matrix, 0)
+
+    def step(_: int, x: Array) -> Array:
+        return lax.stop_gradient(x + la.matvec(gain, slope_at(x)))
+
     # Along a flat direction the steps magnify rounding. A loop makes XLA compute them once; written out, it
     # would repeat them in several kernels, which would then disagree about the anchor.
-    return lax.fori_loop(0, 2, lambda _, x: lax.stop_gradient(x + la.matvec(gain, slope_at(x))), start)
+    return lax.fori_loop(0, 2, step, start + jnp.zeros_like(step(0, start)))  # the zeros bring a step's sharding
 
 
 @jax.jit
-def _likelihood(model: LinearGaussian, y: Array, y_lost: Array | None, near: Array) -> Form:
+def _likelihood(model: LinearGaussian, y: Array, y_lost: Array | None, near: Array | None) -> Form:
+    near = model.about if near is None else near
     require_last_axis("near", near, model.matrix.shape[-1])
     return _observe(model, y, y_lost, near, None)
 

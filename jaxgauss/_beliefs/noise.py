@@ -128,4 +128,6 @@ def _shared_weight(cov: Array, observed: Array) -> Weight:
         entries = kept[..., None] * la.broadcast_batch(once.diagonal, batch, 1)
         return Weight(matrix, entries, kept * jnp.broadcast_to(once.log_normaliser, batch), jnp.zeros_like(kept))
 
-    return lax.cond((seen == whole).all() & (once.fault == 0).all(), copy, lambda: _dense_weight(cov, observed))
+    return lax.cond(
+        la.everywhere(seen == whole) & la.everywhere(once.fault == 0), copy, lambda: _dense_weight(cov, observed)
+    )

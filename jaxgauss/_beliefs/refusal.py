@@ -25,7 +25,6 @@ class Fault(IntEnum):
     ROUNDED_SCALE = 1
     ROUNDED_MEAN = 2
     IMPROPER = 3
-    ROUNDED_INPUT = 4
     ZERO_VARIANCE = 5
     BAD_INDEX = 6
     SINGULAR_COVARIANCE = 7
@@ -46,12 +45,8 @@ _EXPLANATIONS = {
     Fault.ROUNDED_MEAN: f"rounding may have moved the mean by over 0.1 standard deviation. {_REANCHOR}",
     Fault.IMPROPER: (
         "the belief is improper: its precision is singular or indefinite, or so nearly singular that rounding "
-        "decides. Multiply by a prior or by readings of the missing directions, or leave the member out with "
-        f"where(belief.is_proper(), ...). If it is only nearly singular, {_FLOAT64}."
-    ),
-    Fault.ROUNDED_INPUT: (
-        "rounding the input to float32 moves it by over 0.1 standard deviation of the noise. Subtract a "
-        f"nearby origin from the data first, or {_FLOAT64}."
+        f"decides. If a very wide prior met a sharp reading, narrow the prior or {_FLOAT64}. Otherwise multiply by a "
+        "prior or by readings of the missing directions, or leave the member out with where(belief.is_proper(), ...)."
     ),
     Fault.ZERO_VARIANCE: (
         "it was read by a sensor whose learned variance is zero, so its precision would be infinite. See the "

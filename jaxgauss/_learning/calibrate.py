@@ -15,7 +15,7 @@ from .readings import Readings, read
 from .scoring import maximise
 from .sensor_model import Parameters, SensorModel, mean_jacobian
 
-_RESOLUTION = 1e-6  # of the readings' spread: a standard deviation below this counts as zero
+_RESOLUTION = 1e-11  # of the readings, less their common parts: a standard deviation below this counts as zero
 _FAINTEST_SIGNAL = 1e-3  # the items' variance over that of a fused reading
 
 
@@ -83,9 +83,13 @@ def _calibrate_coordinate(
     else:
         item_origin = np.bincount(item, raw, model.items) / np.maximum(np.bincount(item, minlength=model.items), 1)
     model.values = raw - item_origin[item] - sensor_origin[sensor]
-    largest = np.zeros(size)
-    np.maximum.at(largest, sensor, np.abs(raw))
-    digits = 8 * np.finfo(float).eps * (largest if gain else largest.max() * ones)
+
+    def largest(x: np.ndarray) -> np.ndarray:
+        found = np.zeros(size)
+        np.maximum.at(found, sensor, np.abs(x))
+        return found if gain else found.max() * ones
+
+    digits = np.maximum(8 * np.finfo(float).eps * largest(raw), _RESOLUTION * largest(model.values))
 
     start = _start_with_gains(model, bias) if gain else _start_flat(model, free)
     spread = np.sqrt(start.var + gain * start.loading**2)
@@ -95,7 +99,7 @@ def _calibrate_coordinate(
             f"cannot identify the noise of {names(table.sensors, spread <= digits)}{where}: the readings "
             f"{cause}. Leave out stuck sensors and copied columns."
         )
-    estimate = maximise(model, start, free, np.maximum(_RESOLUTION * spread, digits) ** 2, max_steps)
+    estimate = maximise(model, start, free, digits**2, max_steps)
 
     if gain and estimate.theta.signal < _FAINTEST_SIGNAL:
         raise BeliefError(

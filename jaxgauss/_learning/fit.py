@@ -9,6 +9,7 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PyTree
@@ -19,6 +20,7 @@ from .curvature import Loss, implicit_minimum
 from .parameters import Coordinates, as_data
 from .search import Search, State, Status
 
+_BLUR = 0.01  # of the usual gap between neighbouring entries
 _SECONDS_BEFORE_BAR = 2.0
 _SECONDS_PER_UPDATE = 0.2
 
@@ -88,11 +90,8 @@ def fit(
         raise TypeError(f"optimizer must be an optax optimiser, such as optax.adam(0.1), got {optimizer!r}.")
     if operator.index(max_steps) < 1 or not (rtol is None or 0 <= rtol < 1):
         raise ValueError(f"max_steps must be at least 1 and rtol in [0, 1), got {max_steps} and {rtol}.")
-    problem = _Problem(loss, as_data(params, True), as_data(args, False), optimizer, max_steps, rtol)
-    problem = jax.tree.map(
-        lambda x: jnp.asarray(x) if eqx.is_array(x) and x.dtype.kind in "fiub" and not isinstance(x, jax.Array) else x,
-        problem,
-    )
+    args = jax.tree.map(_argument, as_data(args, False))
+    problem = _Problem(loss, as_data(params, True), args, optimizer, max_steps, rtol)
 
     state = _advance(problem, _start(problem), jnp.int32(1))
     if is_traced(state):
@@ -108,6 +107,25 @@ def fit(
     return result
 
 
+class _Constant:
+    """An argument that is compiled into the search, as if the loss had closed over it."""
+
+    def __init__(self, array: np.ndarray) -> None:
+        self.array = array
+
+
+def _argument(x: Any) -> Any:
+    """Keep a NumPy array on the host if JAX cannot hold it, or if casting it would blur its neighbouring entries."""
+    if not isinstance(x, np.ndarray):
+        return x
+    if x.dtype.kind not in "fiub":
+        return _Constant(x)
+    with np.errstate(all="ignore"):
+        lost = np.nanmax(np.abs(x.astype(float) - x.astype(jax.dtypes.canonicalize_dtype(x.dtype))), initial=0)
+        gaps = (np.abs(np.diff(x.astype(float), axis=axis)) for axis in range(x.ndim if lost else 0))
+        return _Constant(x) if any(2 * (lost > _BLUR * gap[gap > 0]).sum() > (gap > 0).sum() for gap in gaps) else x
+
+
 class _Problem(eqx.Module):
     loss: Callable[..., Any]
     params: PyTree
@@ -118,7 +136,8 @@ class _Problem(eqx.Module):
 
     def flat_loss(self, coordinates: Coordinates) -> Loss:
         def loss(x: Array) -> Array:
-            value = jnp.asarray(self.loss(coordinates.params(x), *self.args))
+            args = jax.tree.map(lambda arg: arg.array if isinstance(arg, _Constant) else arg, self.args)
+            value = jnp.asarray(self.loss(coordinates.params(x), *args))
             if value.shape:
                 raise ValueError(f"loss must return a scalar, got shape {value.shape}. Sum or average it.")
             return value.astype(x.dtype)
@@ -159,5 +178,6 @@ def _advance_with_bar(problem: _Problem, state: State, progress: bool) -> State:
 def _result(problem: _Problem, state: State) -> FitResult:
     coordinates, converged = Coordinates(problem.params), state.status == Status.CONVERGED
     loss = problem.flat_loss(coordinates)
-    x = implicit_minimum(loss, state.best.x, state.scale, converged)
+    held = state.best.x
+    x = implicit_minimum(lambda x: loss(jnp.where(state.active, x, held)), held, state.scale, converged)
     return FitResult(coordinates.params(x), loss(x), converged, state.steps, state.status)

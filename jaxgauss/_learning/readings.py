@@ -55,6 +55,10 @@ def read(readings: Data, sensor: Data, item: Data) -> Readings:
         raise TypeError("calibrate runs on the host. Inside jit, vmap or grad, use fit on a fused log_evidence.")
     columns, rows = getattr(readings, "columns", None), getattr(readings, "index", None)
     if isinstance(readings, Mapping):
+        indexes = [x.index for x in readings.values() if hasattr(x, "to_numpy") and hasattr(x, "index")]
+        if any(not index.equals(indexes[0]) for index in indexes):
+            raise ValueError("the columns of readings have different indexes. Align them with pd.DataFrame(readings).")
+        rows = next(iter(indexes), None)
         columns, readings = list(readings), np.stack([host_array(str(k), x) for k, x in readings.items()], 1)
     values = host_array("readings", readings).astype(float, copy=False)
     rank = 2 if item is None else 1

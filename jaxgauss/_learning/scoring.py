@@ -56,6 +56,18 @@ def _corrected(information: Matrix, secants: Iterable[tuple[Vector, Vector]]) ->
     return information
 
 
+def _hold_sharpest_offset(free: Bool[np.ndarray, " sensors"], information: Vector) -> bool:
+    """Where one offset is held still, make it a sharp sensor's, and say whether that changed `free`.
+
+    Only differences of offsets matter. Holding a coarse sensor's would leave the sharp ones free to move
+    together, along a direction whose information is lost in the rounding of theirs.
+    """
+    if free.all() or not free.any() or information.max() <= 100 * information[~free][0]:
+        return False
+    free[:] = np.arange(len(free)) != information.argmax()
+    return True
+
+
 def _moved(x: Vector, free: Bool[np.ndarray, " k"], step: Vector) -> Vector:
     """x + step, bent so that the means, loading × centre, move in a straight line where they are large."""
     moved = x.copy()
@@ -100,17 +112,20 @@ def maximise(
         return (
             posterior,
             posterior.log_evidence[model.read].sum(),
-            model.score(Parameters.of(x), posterior)[free],
+            model.score(Parameters.of(x), posterior),
         )
 
     x, steps, previous, secants = np.concatenate(start), 0, np.inf, deque(maxlen=_MEMORY)
-    posterior, value, score = visit(x)
+    free, (posterior, value, score) = free.copy(), visit(x)
     while True:
         theta = Parameters.of(x)
-        information = model.information(theta)[np.ix_(free, free)]
+        information = model.information(theta)
+        if _hold_sharpest_offset(Parameters.of(free).offset, Parameters.of(np.diag(information)).offset):
+            secants.clear()
+        information = information[np.ix_(free, free)]
         lower = np.maximum(theta.var / _SHRINK, _floor(model, theta, resolution)) - theta.var
-        step, at_zero = _bounded_step(_factor(_corrected(information, secants)), score, lower)
-        slope = score @ step
+        step, at_zero = _bounded_step(_factor(_corrected(information, secants)), score[free], lower)
+        slope = score[free] @ step
         converged = slope < _CONVERGED or (previous <= slope < _ROUNDING and not secants)
         if converged or steps == max_steps or (model.gain and theta.signal < _NEGLIGIBLE):
             break
@@ -119,7 +134,7 @@ def maximise(
         while length > 1e-9:
             trial = _moved(x, free, length * step)
             visited = visit(trial)
-            end_slope = visited[2] @ (2 * (trial - x)[free] / length - step)  # along the bent path
+            end_slope = visited[2][free] @ (2 * (trial - x)[free] / length - step)  # along the bent path
             if visited[1] >= value - noise and end_slope >= -0.5 * slope:
                 break
             length *= np.clip(slope / (slope - end_slope), 0.1, 0.6) if end_slope < 0 else 0.3
@@ -129,7 +144,7 @@ def maximise(
                 break
             secants.clear()
             continue
-        secants.append(((trial - x)[free], score - visited[2]))
+        secants.append(((trial - x)[free], (score - visited[2])[free]))
         if slope > _NEAR or previous <= slope < _ROUNDING:
             secants.clear()
         x, (posterior, value, score), steps, previous = trial, visited, steps + 1, slope

@@ -2,8 +2,8 @@
 
 The search runs in rounds of optimiser steps. Between rounds it measures the curvature along each parameter,
 which gives units to the next round and to the stopping rule, so neither depends on how the loss or the
-parameters are scaled. It stops when a whole fresh round gains nothing that the floats can resolve. It has
-converged if Newton steps along the parameters promise no more than that either.
+parameters are scaled. It stops when a whole fresh round gains nothing that the floats can resolve, and neither
+does a look along the loss's valleys. It has converged if Newton steps along the parameters promise no more.
 """
 
 from enum import IntEnum
@@ -16,12 +16,13 @@ from jax import lax
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Bool, Float, Int
 
-from .curvature import Loss, Survey, Vector, survey
+from .curvature import Loss, Survey, Vector, survey, valleys
 from .parameters import Coordinates
 
 Scalar = Float[Array, ""]
 
 _FIRST_ROUND = 20  # steps; each round may be as long as all before it
+_LOOKS = 40  # trial lengths along each direction of escape
 _NOISE = 16  # spacings of the loss that a change must exceed to be more than rounding
 
 
@@ -53,6 +54,7 @@ class State(NamedTuple):
     scale: Vector  # of each parameter, such that curvature × scale² is `unit`
     unit: Scalar
     walk: Walk
+    active: Bool[Array, " n"]  # false where the user's optimiser has proposed no change, so holds it fixed
     trust: Scalar  # the part of a proposed step that is taken
     least_grad: Scalar
     quiet: Int[Array, ""]  # steps since the last progress
@@ -91,7 +93,9 @@ class Search:
         memory = self.optimizer.init(x if self.own else self.coordinates.unravel(x))
         memory = jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf)), memory)
         walk = Walk(x, point.value, jnp.zeros_like(x), memory)
-        return State(point, point, self._reach(x), one, walk, one, one, zero, zero, zero, zero)
+        return State(
+            point, point, self._reach(x), one, walk, jnp.full(x.shape, self.own), one, one, zero, zero, zero, zero
+        )
 
     def advance(self, state: State, until: Int[Array, ""] | int) -> State:
         """Run until the search ends or has taken `until` steps."""
@@ -122,7 +126,7 @@ class Search:
 
     def _step(self, s: State) -> State:
         with jax.numpy_dtype_promotion("standard"):  # optax mixes dtypes
-            walk, x, value = self._lbfgs_step(s) if self.own else self._user_step(s)
+            walk, x, value, changed = self._lbfgs_step(s) if self.own else self._user_step(s)
         usable = jnp.isfinite(value) & jnp.isfinite(walk.grad).all()
         here = Point(x, value)
         # Near the end the loss is level to within rounding, and only the gradient shows progress.
@@ -140,13 +144,14 @@ class Search:
         return s._replace(
             best=_choose(better, here, s.best),
             walk=_choose(usable, walk, s.walk),
+            active=s.active | changed,
             trust=jnp.where(usable, jnp.minimum(1.25 * s.trust, 1), 0.25 * s.trust),
             least_grad=jnp.where(better, steepness, s.least_grad),
             quiet=quiet,
             steps=s.steps + 1,
         )
 
-    def _lbfgs_step(self, s: State) -> tuple[Walk, Vector, Scalar]:
+    def _lbfgs_step(self, s: State) -> tuple[Walk, Vector, Scalar, Array]:
         def scaled(y: Vector) -> Scalar:
             value = self.loss(s.origin.x + s.scale * y) / s.unit
             return jnp.where(jnp.isfinite(value), value, jnp.nan)  # the line search backs away from NaN
@@ -154,9 +159,9 @@ class Search:
         y, value, grad, memory = s.walk
         update, memory = self.optimizer.update(grad, memory, y, value=value, grad=grad, value_fn=scaled)
         y, value, grad = y + jnp.asarray(update), optax.tree.get(memory, "value"), optax.tree.get(memory, "grad")
-        return Walk(y, value, grad, memory), s.origin.x + s.scale * y, value * s.unit
+        return Walk(y, value, grad, memory), s.origin.x + s.scale * y, value * s.unit, s.active
 
-    def _user_step(self, s: State) -> tuple[Walk, Vector, Scalar]:
+    def _user_step(self, s: State) -> tuple[Walk, Vector, Scalar, Array]:
         """The optimiser sees the parameters' own pytree, so that masks and labels work."""
         (x, value, grad, memory), unravel = s.walk, self.coordinates.unravel
 
@@ -165,34 +170,43 @@ class Search:
 
         grads = unravel(grad)
         update, memory = self.optimizer.update(grads, memory, unravel(x), value=value, grad=grads, value_fn=tree_loss)
-        x = x + s.trust * ravel_pytree(update)[0]
+        update = ravel_pytree(update)[0]
+        x = x + s.trust * update
         value, grad = jax.value_and_grad(self.loss)(x)
-        return Walk(x, value, grad, memory), x, value
+        return Walk(x, value, grad, memory), x, value, update != 0
 
-    def _escape(self, at: Point, seen: Survey, noise: Scalar) -> Point:
-        """Look further along parameters where the loss curves down, or where a logarithm has sunk out of sight."""
-        sunk = self.coordinates.logarithmic & (jnp.abs(seen.curvature) <= _NOISE * noise)
-        downhill = jnp.where(seen.curvature < 0, jnp.where(seen.grad > 0, -1, 1), 0)
-        direction = jnp.where(sunk, 1, downhill) * self._reach(at.x)
+    def _escape(self, s: State, at: Point, seen: Survey, noise: Scalar) -> Point:
+        """Look far and near along narrow valleys, off saddles, and up logarithms that have sunk out of sight."""
+        reach = self._reach(at.x)
+        sunk = self.coordinates.logarithmic & (jnp.abs(seen.curvature) <= _NOISE * noise) & s.active
+        lines = valleys(self.loss, at.x, jnp.where(s.active, s.scale, 0))
+        lines /= jnp.maximum(jnp.abs(lines / reach[None]).max(1, keepdims=True), self.tiny)
+        lengths = jnp.geomspace(self.eps**0.75, self.eps**-0.75, _LOOKS, dtype=at.x.dtype)
+        lengths = jnp.stack([lengths] * len(lines) + [1.5 * jnp.arange(_LOOKS, dtype=at.x.dtype)])
+        lines = jnp.concatenate([lines, sunk.astype(at.x.dtype)[None]])
 
-        def look(carry: tuple[Point, Scalar]) -> tuple[Point, Scalar]:
-            best, length = carry
-            x = at.x + length * direction
+        def look(carry: tuple[Array, Point]) -> tuple[Array, Point]:
+            k, best = carry
+            line, rung = k // _LOOKS, k % _LOOKS
+            x = at.x + lengths[line, rung] * lines[line]
             trial = Point(x, self.loss(x))
+            # Leave a line once it clearly climbs: far beyond that, a loss such as an ODE's may never return.
+            level = (trial.value <= best.value + 0.01 * jnp.abs(at.value) + _NOISE * noise) & lines[line].any()
             lower = jnp.isfinite(trial.value) & (trial.value < best.value - noise)
-            return _choose(lower, trial, best), jnp.where(length < 2, 2 * length, length + 2)
+            return jnp.where(level, k + 1, (line + 1) * _LOOKS), _choose(lower, trial, best)
 
-        shortest = jnp.asarray(2.0**-8, at.x.dtype)
-        return lax.while_loop(lambda c: (c[1] <= 64) & (direction != 0).any(), look, (at, shortest))[0]
+        return lax.while_loop(lambda carry: carry[0] < lengths.size, look, (jnp.int32(0), at))[1]
 
     def _review(self, s: State) -> State:
         x, first = s.best.x, s.steps == 0
         value, grad, curvature = seen = survey(self.loss, x, s.scale)
         best, stiffness = Point(x, value), jnp.abs(curvature)
-        promise = 0.5 * jnp.where(grad == 0, 0, grad * (grad / stiffness)).sum()
-        noise = self.rtol * (jnp.abs(value) + (stiffness * self._size(x) * self._size(x)).sum())
+        noise = self.rtol * (jnp.abs(value) + jnp.where(self.coordinates.unitless, stiffness, 0).sum())
+        # A parameter is settled if its Newton step is tiny beside it; the others must promise next to nothing.
+        settled = (jnp.abs(grad) <= self.rtol**0.5 * stiffness * self._size(x)) | (~s.active & s.active.any())
+        promise = 0.5 * jnp.where(settled, 0, grad * (grad / stiffness)).sum()
         idle = ~first & ~self._gained(s.origin, best)
-        escaped = lax.cond(idle, lambda: self._escape(best, seen, noise), lambda: best)
+        escaped = lax.cond(idle, lambda: self._escape(s, best, seen, noise), lambda: best)
         stopped = idle & (escaped.value == value)
         status = jnp.select(
             [
@@ -207,13 +221,15 @@ class Search:
 
         # A Newton step is trusted only where the loss curves up, and never for more than a factor of e.
         reach = self._reach(x)
-        cautious = first | (curvature <= 0) | self.coordinates.unitless
-        stiffness = jnp.maximum(
-            stiffness, jnp.where(cautious, jnp.abs(grad) / jnp.where(first, jnp.maximum(reach, 1), reach), 0)
-        )
+        cautious = (curvature <= 0) | self.coordinates.unitless
+        stiffness = jnp.maximum(stiffness, jnp.where(cautious, jnp.abs(grad) / reach, 0))
         stiffness = jnp.maximum(stiffness, jnp.where(self.coordinates.unitless, noise, 0))
         live = stiffness > 0
-        unit = jnp.where(live, grad * (grad / stiffness), 0).sum()
+        newton = jnp.where(live, grad / stiffness, 0)
+        # L-BFGS opens with a step of length 1. This unit makes that the Newton step, or at the very start a part
+        # of it that moves no parameter far.
+        stride = jnp.where(first, jnp.clip(jnp.max(jnp.abs(newton) / jnp.maximum(reach, 1)), 1, 1e6), 1)
+        unit = (grad * newton).sum() / stride**2
         unit = jnp.maximum(jnp.maximum(unit, self.eps**2 * jnp.abs(value)), self.tiny)
         scale = jnp.where(live, jnp.sqrt(unit) / jnp.sqrt(stiffness), reach)
 
@@ -223,18 +239,16 @@ class Search:
         else:
             walk = _choose(first, Walk(x, value, grad, s.walk.memory), s.walk)
         length = jnp.maximum(s.steps, max(_FIRST_ROUND, self.patience))
-        state = State(
-            best,
-            best,
-            scale,
-            unit,
-            walk,
-            s.trust,
-            jnp.max(jnp.abs(walk.grad)),
-            jnp.zeros_like(s.quiet),
-            s.steps,
-            jnp.minimum(s.steps + length, self.max_steps),
-            status,
+        state = s._replace(
+            best=best,
+            origin=best,
+            scale=scale,
+            unit=unit,
+            walk=walk,
+            least_grad=jnp.max(jnp.abs(walk.grad)),
+            quiet=jnp.zeros_like(s.quiet),
+            round_ends=jnp.minimum(s.steps + length, self.max_steps),
+            status=status,
         )
         # After an escape, go straight to another review, which starts from the new point.
         jumped = state._replace(best=escaped, steps=s.steps + 1, round_ends=s.steps)

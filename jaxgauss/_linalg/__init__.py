@@ -1,8 +1,9 @@
 """Small dense kernels and their derivatives: the only code that factors a matrix or asks the platform."""
 
-from .elementwise import diagonal, diagonal_matrix, fold, patch, reciprocal, symmetrise
+from .elementwise import diagonal, diagonal_matrix, everywhere, fold, patch, reciprocal, symmetrise
 from .elimination import asymmetry_tolerance
-from .inverse import Inverse, asymmetric, cholesky, invert
+from .inverse import Inverse, asymmetric, cholesky, eigh, invert
+from .precise import precise_affine
 from .primitive import broadcast_batch
 from .products import dot, gram, matmul, matvec
 from .sums import pairwise_sum, segment_sum, two_sum
@@ -16,6 +17,8 @@ __all__ = [
     "diagonal",
     "diagonal_matrix",
     "dot",
+    "eigh",
+    "everywhere",
     "fold",
     "gram",
     "invert",
@@ -23,6 +26,7 @@ __all__ = [
     "matvec",
     "pairwise_sum",
     "patch",
+    "precise_affine",
     "reciprocal",
     "segment_sum",
     "symmetrise",

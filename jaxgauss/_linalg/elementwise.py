@@ -6,6 +6,7 @@ from functools import reduce
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.custom_batching import custom_vmap
 from jaxtyping import Array, Bool, Float
 
 # Axes up to this length are written out term by term: that fuses, and XLA's reductions over them are slow.
@@ -35,6 +36,13 @@ def symmetrise(matrix: Float[Array, "*batch d d"]) -> Float[Array, "*batch d d"]
     return matrix if matrix.shape[-1] == 1 else 0.5 * (matrix + matrix.mT)
 
 
+def leading_bits(x: Float[Array, "..."], count: int) -> Float[Array, "..."]:
+    """`x` cut to `count` bits after its first."""
+    info = jnp.finfo(x.dtype)
+    bits, drop = lax.bitcast_convert_type(x, jnp.dtype(f"int{info.bits}")), info.nmant - count
+    return lax.bitcast_convert_type(bits >> drop << drop, x.dtype)
+
+
 @jax.custom_jvp
 def patch(bad: Bool[Array, "..."], stand_in: float, x: Float[Array, "..."]) -> Float[Array, "..."]:
     """`where(bad, stand_in, x)` with the derivative of `x` everywhere.
@@ -61,3 +69,17 @@ def reciprocal(x: Float[Array, "..."]) -> Float[Array, "..."]:
 def _reciprocal_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
     inverse = reciprocal(*primals)
     return inverse, -(tangents[0] * inverse) * inverse
+
+
+@custom_vmap
+def everywhere(condition: Bool[Array, "..."]) -> Bool[Array, ""]:
+    """Whether `condition` holds for all members, those of enclosing `vmap`s too.
+
+    A `lax.cond` on it stays a branch under `vmap`, so use it only to choose a shortcut to the same answer.
+    """
+    return condition.all()
+
+
+@everywhere.def_vmap
+def _everywhere_vmap(size: int, batched: list[bool], condition: Array) -> tuple[Array, bool]:
+    return everywhere(condition), False

@@ -20,7 +20,7 @@ from jax import lax
 from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array
 
-from .elementwise import SHORT, fold
+from .elementwise import SHORT, fold, leading_bits
 
 _TILED_DIM = 64  # above this, a tile of the fewest members outgrows the cache
 _LOOPED_DIM = 128  # above this, LAPACK wins
@@ -33,12 +33,6 @@ Eliminate = Callable[[Array, Array], tuple[Array, Array]]
 def asymmetry_tolerance(dtype: jnp.dtype) -> float:
     """How far a matrix scaled to a unit diagonal may be from its transpose by rounding alone."""
     return 1e-6 if dtype == jnp.float64 else 5e-4
-
-
-def _power_of_two_above(x: Array) -> Array:
-    info = jnp.finfo(x.dtype)
-    bits = lax.bitcast_convert_type(x, jnp.dtype(f"int{info.bits}"))
-    return 2 * lax.bitcast_convert_type(bits >> info.nmant << info.nmant, x.dtype)
 
 
 def _diagonal(a: Array) -> Array:
@@ -98,7 +92,7 @@ def _invert(eliminate: Eliminate, a: Array, keep: Array, *vector: Array) -> list
     eye = jnp.eye(dim, dtype=dtype)[None, :, :, None]
     # Masking by multiplication lets a NaN in a left-out row still count as an error.
     entries = _diagonal(a) * keep + (1 - keep)
-    scale = _power_of_two_above(entries)
+    scale = 2 * leading_bits(entries, 0)
     unscale = keep / scale
     skew = a - a.swapaxes(1, 2)
     asymmetric = (skew * unscale[:, :, None]) * (skew * unscale[:, None]) > asymmetry_tolerance(dtype) ** 2

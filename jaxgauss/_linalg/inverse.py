@@ -8,7 +8,7 @@ from jaxtyping import Array, Bool, Float
 
 from . import elimination
 from .elementwise import diagonal, fold, symmetrise
-from .primitive import batched_primitive, broadcast_batch
+from .primitive import batched_primitive, broadcast_batch, varying_alike
 from .products import dot, matvec, sandwich
 
 
@@ -40,7 +40,9 @@ def invert(
     kept = jnp.ones(matrix.shape[-1], bool) if keep is None else keep
     batch = jnp.broadcast_shapes(matrix.shape[:-2], *(x.shape[:-1] for x in (kept, *vectors)))
     kept, *vectors = (broadcast_batch(x, batch, 1) for x in (kept, *vectors))
-    inverse, entries, logdet, condition, *solved = _invert(broadcast_batch(matrix, batch, 2), kept, *vectors)
+    inverse, entries, logdet, condition, *solved = _invert(
+        *varying_alike(broadcast_batch(matrix, batch, 2), kept, *vectors)
+    )
     return Inverse(inverse, entries, logdet, condition, *(solved or (jnp.zeros_like(entries), jnp.zeros_like(logdet))))
 
 
@@ -79,6 +81,11 @@ def _invert_jvp(primals: tuple, tangents: tuple) -> tuple[list[Array], list[Arra
 def cholesky(matrix: Float[Array, "*batch d d"]) -> Float[Array, "*batch d d"]:
     """The lower factor, for work done once; it is not tuned for batches."""
     return jnp.linalg.cholesky(matrix)
+
+
+def eigh(matrix: Float[Array, "d d"]) -> tuple[Array, Array]:
+    """Eigenvalues, ascending, and eigenvectors in columns; for work done once."""
+    return tuple(jnp.linalg.eigh(matrix))  # pyright: ignore[reportReturnType]
 
 
 def asymmetric(matrix: Float[Array, "*batch d d"]) -> Bool[Array, "*batch"]:

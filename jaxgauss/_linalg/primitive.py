@@ -1,7 +1,8 @@
 """Kernels as JAX primitives, so that a schedule is chosen last, when platform and batch size are known."""
 
+import operator
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import jax
@@ -27,7 +28,7 @@ def batched_primitive(
     primitive.def_abstract_eval(lambda *types: jax.make_jaxpr(shapes)(*types).out_avals)
 
     def batch(operands: Sequence[Array], axes: Sequence[int | None]) -> tuple[Any, list[int]]:
-        aligned = jax.vmap(_broadcast_to_peers, in_axes=tuple(axes))(*operands)
+        aligned = jax.vmap(lambda *x: x, in_axes=tuple(axes))(*operands)
         results = primitive.bind(*aligned)
         return results, [0] * len(results)
 
@@ -41,8 +42,13 @@ def batched_primitive(
     return primitive
 
 
-def _broadcast_to_peers(*operands: Array) -> tuple[Array, ...]:
-    return operands
+def varying_alike(*operands: Array) -> list[Array]:
+    """Inside `shard_map`, mark every operand as varying over the devices that any of them varies over."""
+    zeros = [jnp.zeros_like(x, shape=(), dtype=bool) for x in operands]
+    if len({jax.typeof(zero) for zero in zeros}) == 1:
+        return list(operands)
+    never = reduce(operator.or_, zeros)
+    return [jnp.where(never, jnp.zeros_like(x), x) for x in operands]
 
 
 def broadcast_batch(x: Array, batch_shape: tuple[int, ...], rank: int) -> Array:

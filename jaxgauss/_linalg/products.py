@@ -11,7 +11,7 @@ from jax.interpreters import ad
 from jaxtyping import Array, Float
 
 from .elementwise import SHORT, symmetrise
-from .primitive import batched_primitive, broadcast_batch, on_its_own
+from .primitive import batched_primitive, broadcast_batch, on_its_own, varying_alike
 from .sums import pairwise_sum
 
 _ROWS_PER_BLOCK = 32
@@ -86,12 +86,12 @@ def matmul(a: Float[Array, "*#batch m k"], b: Float[Array, "*#batch k n"]) -> Fl
         # One large matrix shared by many members must not be copied for each of them.
         return jnp.einsum("...mk,...kn->...mn", a, b, precision=lax.Precision.HIGHEST)
     a, b = broadcast_batch(a, batch, 2), broadcast_batch(b, batch, 2)
-    return a * b if a.shape[-1] == 1 == a.shape[-2] * b.shape[-1] else _matmul.bind(a, b)[0]
+    return a * b if a.shape[-1] == 1 == a.shape[-2] * b.shape[-1] else _matmul.bind(*varying_alike(a, b))[0]
 
 
 def sandwich(s: Float[Array, "*batch d d"], x: Float[Array, "*batch d d"]) -> Float[Array, "*batch d d"]:
     """S X S, for a symmetric S and the symmetric part of X: the derivative of an inverse, up to its sign."""
-    return s * (x * s) if s.shape[-1] == 1 else _sandwich.bind(s, x)[0]
+    return s * (x * s) if s.shape[-1] == 1 else _sandwich.bind(*varying_alike(s, x))[0]
 
 
 def matvec(matrix: Float[Array, "*#batch m k"], vector: Float[Array, "*#batch k"]) -> Float[Array, "*batch m"]:

@@ -91,6 +91,7 @@ def test_the_dtype_given_is_kept():
     for noise in (1.0, 1, [1.0, 2.0], np.array([1, 2]), narrow, np.float32(1)):
         assert jg.measurement(narrow, var=noise).log_prob([0.0, 0.0]).dtype == np.float32
     assert jg.measurement(narrow, var=np.ones(2)).dtype == np.float64
+    assert jg.measurement(narrow, var=1).update(jg.LinearGaussian([[1, 0.1]], var=1), [1]).dtype == np.float32
     assert jg.measurement(jnp.ones(2, jnp.bfloat16), var=1).dtype == np.float32
     assert (jg.measurement(narrow, var=1) * jg.Gaussian.flat(2, dtype=np.float32)).dtype == np.float32
     assert (jg.measurement(narrow, var=1) * jg.measurement([1, 2], var=1)).mean.dtype == np.float64

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from helpers import answers, covariances, dense_posterior
 from numpy.testing import assert_allclose
+from scipy import stats
 
 import jaxgauss as jg
 
@@ -134,9 +135,20 @@ def test_float64_data_keeps_its_digits_in_float32(dtype, rng):
     fused = jg.fuse(jg.measurement(z, std=0.02))
     assert_allclose(fused.log_evidence, want[2], atol=1e-3)
     assert_allclose(fused.log_prob(want[0] + 6.4e6), -0.5 * np.log(2 * np.pi * want[1][0, 0]), atol=1e-3)
-    if dtype == np.float32:
-        with pytest.raises(jg.BeliefError, match="rounding the input to float32"):
-            jg.LinearGaussian([[0.6, 0.8]], std=0.02).likelihood(z + 0.2)
+    model, mean = jg.LinearGaussian([[0.6, 0.8]], 0.1, std=0.02, about=[0.3, 0]), np.array([3.84e6 + 0.13, 5.12e6])
+    evidence = jg.Gaussian.from_moments(mean, std=0.05).update(model, z[0]).log_evidence
+    assert_allclose(evidence, stats.norm(mean @ [0.6, 0.8] - 0.08, np.hypot(0.02, 0.05)).logpdf(z[0, 0]), atol=0.02)
+
+
+@pytest.mark.parametrize("pairs", [1, 10])
+def test_differences_of_large_coordinates(dtype, rng, pairs):
+    gains = rng.uniform(0.5, 2, (30, pairs)).astype(dtype)
+    matrix, mean = np.c_[gains, -gains], np.repeat([1e6 + 10, 1e6], pairs).astype(dtype)
+    y = (10 * gains.sum(1)).astype(dtype)
+    matrix64 = matrix.astype(float)
+    want = stats.multivariate_normal(matrix64 @ mean, 0.01 * matrix64 @ matrix64.T + 1e-4 * np.eye(30)).logpdf(y)
+    got = jg.Gaussian.from_moments(mean, std=0.1).update(jg.LinearGaussian(matrix, std=0.01), y).log_evidence
+    assert_allclose(got, want, atol=0.05)
 
 
 def test_a_refusal_for_rounding_names_a_cure_that_works():

@@ -211,6 +211,15 @@ def test_a_copied_column_is_at_zero(rng, gain):
     assert result.at_zero.tolist() == [False, True, False, False, True]
 
 
+@pytest.mark.parametrize("gain", [True, False])
+@pytest.mark.parametrize(("spread", "std"), [(5, [1e3, 1e-4, 2e-4, 1e-4]), (1e5, [0.01, 0.02, 0.03, 0.01])])
+def test_sharp_sensors_among_large_numbers_are_not_zero(rng, gain, spread, std):
+    result = jg.calibrate(spread * rng.normal(size=(2000, 1)) + std * rng.normal(size=(2000, 4)), gain=gain)
+    assert result.converged and (np.abs(result.var - np.square(std)) < 4 * result.var_se).all()
+    assert (np.abs(result.bias) <= 4 * result.bias_se).all() and (np.abs(result.gain - 1) <= 4 * result.gain_se).all()
+    assert_allclose(result.bias_se[1] / abs(result.gain[1]), np.hypot(*std[:2]) / 2000**0.5, rtol=0.1)
+
+
 def test_a_very_good_sensor_with_repeats_is_not_zero(rng):
     std = np.array([1e-4, 1e-4, 1, 30])
     result = jg.calibrate(rng.normal(size=(500, 1)) + std * rng.normal(size=(500, 4)), sensor=list("aabc"))
@@ -268,7 +277,8 @@ def test_bad_tables(rng):
             lambda: jg.calibrate(np.c_[z, np.full(len(z), 0.1)], gain=True),
         ),
         (jg.BeliefError, "agree exactly", lambda: jg.calibrate(np.arange(30.0).reshape(10, 3))),
-        (TypeError, "real numbers", lambda: jg.calibrate(pd.DataFrame(z).assign(day="Monday"))),
+        (ValueError, "indexes", lambda: jg.calibrate({"a": pd.Series(z[:, 0]), "b": pd.Series(z[:, 1])[::-1]})),
+        (TypeError, "real numbers.*'day'", lambda: jg.calibrate(pd.DataFrame(z).assign(day="Monday"))),
         (TypeError, "reference=", lambda: jg.calibrate(z, bias="a")),
         (TypeError, "host", lambda: jax.jit(jg.calibrate)(z)),
     ]:

@@ -5,6 +5,7 @@ import numpy as np
 import optax
 import pandas as pd
 import pytest
+from jax.experimental.ode import odeint
 from numpy.testing import assert_allclose
 
 import jaxgauss as jg
@@ -82,7 +83,34 @@ def test_many_parameters_of_mixed_size(dtype, rng):
 def test_awkward_scalar_losses(dtype, loss, start, want):
     result = jg.fit(loss, start)
     assert result.converged
-    assert_allclose(result.params, want, rtol=1e-3, atol=1e-7)
+    assert_allclose(abs(result.params), want, rtol=1e-3, atol=1e-7)  # a peak has a minimum on each side
+
+
+def test_narrow_valleys_and_saddles_are_not_minima(dtype, rng):
+    def squares(p, x, y):
+        return jnp.mean((p[0] * x + p[1] - y) ** 2)
+
+    for origin, slope, noise in [(1e5, 3, 1)] + [(2000, 0.3, 0.1)] * 15:
+        x = jnp.linspace(origin, origin + 20, 200)
+        y = slope * (x - origin) + 1000 + noise * jnp.asarray(rng.normal(size=200))
+        result = jg.fit(squares, jnp.zeros(2), x, y)
+        assert_allclose(result.params[0], np.polyfit(np.float64(x) - origin, np.float64(y), 1)[0], atol=noise / 80)
+    far = jg.fit(lambda p: (p[0] - 1e5) ** 2 + rosenbrock(p[1:]), [0, -1.2, 1])
+    assert_allclose(far.params, [1e5, 1, 1], rtol=1e-2)
+    assert jg.fit(lambda p: (p[0] * p[1] - 1) ** 2, [0, 0]).loss < 1e-10
+
+
+def test_float64_arguments_keep_their_digits(dtype, rng):
+    z = 6.4e6 + 0.02 * rng.normal(size=(500, 3))
+    result = jg.fit(sensors_loss, jg.Positive([1, 1, 1]), z)
+    assert_allclose(result.params, three_cornered_hat(z), rtol=1e-2)  # a tenth of a standard error
+
+
+@pytest.mark.as_a_user
+def test_a_loss_with_reverse_mode_alone():
+    times = jnp.linspace(0, 2, 5)
+    result = jg.fit(lambda k: ((odeint(lambda y, t, k: -k * y, 1.0, times, k) - jnp.exp(-0.7 * times)) ** 2).sum(), 0.2)
+    assert_allclose(result.params, 0.7, rtol=1e-5)
 
 
 def test_a_variance_whose_optimum_is_zero(dtype):
@@ -116,8 +144,8 @@ def test_another_optimiser_recovers_from_nan():
 
 def test_an_optimiser_sees_the_pytree():
     frozen = optax.multi_transform({"a": optax.sgd(0.2), "b": optax.set_to_zero()}, {"a": "a", "b": "b"})
-    with pytest.warns(RuntimeWarning, match="step limit"):
-        result = jg.fit(lambda p: (p["a"] - 1) ** 2 + p["b"] ** 2, {"a": 0, "b": 2}, optimizer=frozen, max_steps=200)
+    result = jg.fit(lambda p: (p["a"] - 1) ** 2 + p["b"] ** 2, {"a": 0, "b": 2}, optimizer=frozen)
+    assert result.converged
     assert_allclose([result.params["a"], result.params["b"]], [1, 2])
 
 
