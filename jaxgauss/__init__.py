@@ -1,24 +1,38 @@
 """Differentiable Gaussian beliefs for JAX."""
 
+from ._beliefs.compare import damp, distance, gate, kl_divergence
+from ._beliefs.dirac import Dirac
 from ._beliefs.fusion import fuse, fuse_by, measurement, where
 from ._beliefs.gaussian import Gaussian
 from ._beliefs.linear import LinearGaussian
+from ._beliefs.mixture import Mixture
+from ._beliefs.reduction import moment_match, reduce_mixture
 from ._beliefs.refusal import BeliefError, check
+from ._beliefs.samples import Samples
 from ._learning.calibrate import calibrate
 from ._learning.fit import fit
 from ._learning.parameters import Positive, PositiveDefinite
 
 __all__ = [
     "BeliefError",
+    "Dirac",
     "Gaussian",
     "LinearGaussian",
+    "Mixture",
     "Positive",
     "PositiveDefinite",
+    "Samples",
     "calibrate",
     "check",
+    "damp",
+    "distance",
     "fit",
     "fuse",
     "fuse_by",
+    "gate",
+    "kl_divergence",
     "measurement",
+    "moment_match",
+    "reduce_mixture",
     "where",
 ]

@@ -25,3 +25,10 @@ def dtype(request):
 @pytest.fixture
 def rng():
     return np.random.default_rng(0)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _compiler_effort(request):
+    """Compiling is most of the suite's time, so only modules about rounding get XLA's usual optimisation."""
+    jax.clear_caches()
+    jax.config.update("jax_disable_most_optimizations", not request.node.get_closest_marker("optimised"))

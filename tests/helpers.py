@@ -1,6 +1,8 @@
 """Random inputs, and dense float64 answers that share no code with the library."""
 
+import jax
 import numpy as np
+from jax.flatten_util import ravel_pytree
 
 
 def covariances(rng, shape, dim):
@@ -34,3 +36,19 @@ def assert_close(got, want, dtype=np.float64):
     for a, b in zip(got, want, strict=True):
         assert a.dtype == dtype
         np.testing.assert_allclose(a, b, rtol=tolerance, atol=tolerance)
+
+
+def assert_derivatives(f, *args):
+    """The gradient and a Hessian-vector product of a random mix of f's results agree with finite differences."""
+    rng, (x, unravel) = np.random.default_rng(1), ravel_pytree(args)
+
+    def mixed(x):
+        results = ravel_pytree(f(*unravel(x)))[0]
+        return results @ np.random.default_rng(2).normal(size=len(results))
+
+    along = jax.jit(lambda x, v: jax.jvp(jax.value_and_grad(mixed), (x,), (v,)))
+    for v in rng.normal(size=(3, len(x))):
+        (_, grad), (slope, curvature) = along(x, v)
+        (ahead, _), (behind, _) = along(x + 1e-6 * v, v), along(x - 1e-6 * v, v)
+        for got, i in ((slope, 0), (grad @ v, 0), (curvature, 1)):
+            np.testing.assert_allclose(got, (ahead[i] - behind[i]) / 2e-6, rtol=1e-5, atol=1e-6, equal_nan=False)

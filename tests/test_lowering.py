@@ -40,8 +40,26 @@ OPERATIONS = {
     "LinearGaussian likelihood": lambda z, cov: model(z, cov).likelihood(z).log_evidence,
     "update": lambda z, cov: belief(z, cov).update(model(z, cov), z).log_evidence,
     "fit Positive PositiveDefinite": fitted,
+    "condition clamp marginal": lambda z, cov: (
+        belief(z, cov).condition([1], z[:, :1]).clamp([0], 1, var=1).marginal([1]).mean
+    ),
+    "predict information_gain": lambda z, cov: belief(z, cov).predict(model(z, cov)).information_gain(model(z, cov)),
+    "entropy mutual_information": lambda *x: belief(*x).mutual_information([0]),
+    "log_partition mahalanobis_sq": lambda z, cov: belief(z, cov).log_partition + belief(z, cov).mahalanobis_sq(-z),
+    "sample __pow__ __truediv__": lambda z, cov: (belief(z, cov) ** 3 / belief(-z, cov)).sample(jax.random.key(0), 2),
+    "kl_divergence damp": lambda z, cov: jg.kl_divergence(
+        belief(z, cov), jg.damp(belief(z, cov), belief(-z, cov), 0.5)
+    ),
+    "gate distance": lambda z, cov: jnp.where(
+        jg.gate(belief(z, cov), belief(-z, cov)), jg.distance(belief(z, cov), belief(-z, cov)), 0
+    ),
+    "Dirac": lambda z, cov: (jg.Dirac(z) * belief(-z, cov)).predict(model(z, cov)).log_evidence,
+    "Samples moment_match": lambda z, cov: jg.moment_match(jg.Samples(z) * belief(z[0], cov[0])).cov,
+    "Mixture reduce_mixture": lambda z, cov: jg.reduce_mixture(jg.Mixture(belief(z, cov)), 3).sample(
+        jax.random.key(0), 2
+    ),
 }
-NOT_LOWERED = {"BeliefError", "Gaussian", "calibrate", "dim", "batch_shape", "dtype"}
+NOT_LOWERED = {"BeliefError", "Gaussian", "calibrate", "dim", "batch_shape", "matrix", "offset", "about"}
 
 
 def lower(operation, dim, count=512):

@@ -1,5 +1,7 @@
 """The door: data as users hold it becomes float arrays of one dtype, and shapes are checked."""
 
+import operator
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -117,3 +119,7 @@ def common_batch(**shapes: tuple[int, ...]) -> tuple[int, ...]:
             f"batch shapes must broadcast, but {listing}. The last axis of a vector, a var or a std is the "
             "state; the axes before it are the batch."
         ) from None
+
+
+def static_shape(shape: int | Sequence[int]) -> tuple[int, ...]:
+    return tuple(map(operator.index, shape)) if isinstance(shape, Sequence) else (operator.index(shape),)

@@ -34,11 +34,11 @@ def centred(name: str, centre: Data, cov: Data, var: Data, std: Data, gaps: bool
     """The form of N(x; centre, noise). With `gaps`, NaN entries of the centre are left out."""
     noise = named_noise(cov, var, std)
     (kind,), inputs = noise, Inputs(**{name: centre}, **noise)
-    return _centred(inputs.vector(name), inputs.remainder(name), inputs.array(kind), name, kind, gaps)
+    return normal(inputs.vector(name), inputs.remainder(name), inputs.array(kind), name, kind, gaps)
 
 
 @partial(jax.jit, static_argnums=(3, 4, 5))
-def _centred(centre: Array, remainder: Array | None, value: Array, name: str, kind: str, gaps: bool) -> Form:
+def normal(centre: Array, remainder: Array | None, value: Array, name: str, kind: str, gaps: bool) -> Form:
     require_dim(name, centre.shape[-1])
     noise = Noise(value, kind).shaped(centre.shape[-1])
     common_batch(**{name: centre.shape[:-1], kind: noise.batch_shape})

@@ -21,6 +21,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from .. import _linalg as la
+from .arrays import common_batch
 from .refusal import worst
 
 
@@ -127,6 +128,38 @@ def multiply(a: Form, b: Form) -> Form:
     from_a = a.anchor + _ratio(wb * (b.anchor - a.anchor), wa + wb)
     from_b = b.anchor + _ratio(wa * (a.anchor - b.anchor), wa + wb)
     return add_at(lax.stop_gradient(jnp.where(wa >= wb, from_a, from_b)), a, b)
+
+
+def power(form: Form, exponent: Float[Array, "*batch"]) -> Form:
+    """b(x) to a power, which has the form's batch shape."""
+    size = lax.stop_gradient(jnp.abs(exponent))
+    level, error_slope, curvature = form.rounding
+    # Negating is exact. Any other factor rounds every entry once more.
+    inexact = jnp.where(size == 1, 0, 0.5 * size)
+    rounding = Rounding(
+        size * level + inexact * lax.stop_gradient(jnp.abs(form.scale)),
+        size[..., None] * error_slope,
+        size[..., None] * curvature + inexact[..., None] * _weights(form),
+    )
+    scale, tail, slope = exponent * form.scale, exponent * form.scale_tail, exponent[..., None] * form.slope
+    return Form(form.anchor, scale, tail, slope, exponent[..., None, None] * form.precision, rounding, form.fault)
+
+
+def rescale(form: Form, log_factor: Array, fault: Array) -> Form:
+    """b(x) times a constant, which may bring a fault. Both have the form's batch shape."""
+    scale, tail = la.two_sum(form.scale, form.scale_tail + log_factor)
+    return form._replace(scale=scale, scale_tail=tail, fault=worst(form.fault, fault))
+
+
+def align(*forms: Form, **batch_shapes: tuple[int, ...]) -> list[Form]:
+    """Give forms over one state a common batch shape and dtype."""
+    dims = [form.anchor.shape[-1] for form in forms]
+    if len(set(dims)) > 1:
+        raise ValueError(f"beliefs must have the same dimension, got {sorted(set(dims))}.")
+    shapes = {form.scale.shape: i for i, form in enumerate(forms)}
+    batch = common_batch(**{f"belief {i}": shape for shape, i in shapes.items()}, **batch_shapes)
+    dtype = max((form.scale.dtype for form in forms), key=lambda dtype: dtype.itemsize)
+    return [broadcast(form, batch, dtype) for form in forms]
 
 
 def multiply_many(

@@ -3,19 +3,24 @@
 import math
 import operator
 from collections.abc import Sequence
-from functools import partial
+from functools import partial, reduce
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array
 
 from .. import _linalg as la
 from . import construct
-from .arrays import Data
-from .form import Form, map_leaves, multiply_many
-from .gaussian import Gaussian, accept, align, wrap
+from .arrays import Data, common_batch
+from .belief import Belief, form_of
+from .form import Form, align, map_leaves, multiply_many
+from .gaussian import Gaussian, accept, wrap
 from .refusal import BeliefError, Fault, flag, is_traced, worst
+
+B = TypeVar("B", bound=Belief)
 
 _STACKED_AT_ONCE = 16
 
@@ -41,6 +46,12 @@ def fuse(beliefs: Gaussian | Sequence[Gaussian], axis: int | Sequence[int] | Non
     >>> jg.fuse(jg.measurement([[1.0], [2.0], [6.0]], var=3.0))
     Gaussian(mean=[3], std=[1], log_evidence=-5.81913)
     """
+    if (
+        axis == 0
+        and isinstance(beliefs, Sequence)
+        and any(type(b) is not Gaussian and isinstance(b, Belief) for b in beliefs)
+    ):
+        return reduce(operator.mul, beliefs)  # point masses, samples or mixtures among them
     form = _batch(beliefs)
     rank = form.scale.ndim
     given = range(rank) if axis is None else axis if isinstance(axis, Sequence) else (axis,)
@@ -114,7 +125,7 @@ def _fuse_by(form: Form, ids: Array, groups: int) -> Form:
     )
 
 
-def where(mask: Data, a: Gaussian, b: Gaussian) -> Gaussian:
+def where(mask: Data, a: B, b: B) -> B:
     """Member by member, `a` where the boolean `mask` holds and `b` elsewhere. Batch shapes broadcast.
 
     Nothing leaks from the side that is not chosen, into the value or the gradient, even if it was refused.
@@ -126,28 +137,32 @@ def where(mask: Data, a: Gaussian, b: Gaussian) -> Gaussian:
     mask = mask if isinstance(mask, jax.Array) else jnp.asarray(mask) if is_traced(mask) else np.asarray(mask)
     if mask.dtype != bool:
         raise TypeError(f"mask must be boolean, got dtype {mask.dtype}. Compare it first, as in mask != 0.")
-    return wrap(_where(mask, _form_of("a", a), _form_of("b", b)))
+    kind = type(a) if isinstance(a, Belief) else Gaussian
+    return kind._of(_where(mask, form_of("a", a, kind), form_of("b", b, kind)))  # pyright: ignore[reportReturnType]
 
 
 @jax.jit
-def _where(mask: Array, a: Form, b: Form) -> Form:
-    a, b = align(a, b, mask=mask.shape)
-    mask = jnp.broadcast_to(mask, a.scale.shape)
-    return map_leaves(lambda rank, x, y: jnp.where(mask.reshape(mask.shape + (1,) * rank), x, y), a, b)
+def _where(mask: Array, a: Any, b: Any) -> Any:
+    if isinstance(a, Form):
+        a, b = align(a, b)
+    batch = common_batch(mask=mask.shape, a=a.fault.shape, b=b.fault.shape)
 
+    def choose(x: Array, y: Array) -> Array:
+        rest, dtype = x.shape[a.fault.ndim :], np.result_type(x.dtype, y.dtype)
+        if rest != y.shape[b.fault.ndim :]:
+            raise ValueError("a and b must have the same dimension, and as many points or components.")
+        parts = mask.reshape(mask.shape + (1,) * len(rest)), x.astype(dtype), y.astype(dtype)
+        return lax.select(*(jnp.broadcast_to(part, batch + rest) for part in parts))
 
-def _form_of(name: str, belief: Gaussian) -> Form:
-    if not isinstance(belief, Gaussian):
-        raise TypeError(f"{name} must be a Gaussian, got {type(belief).__name__}. Wrap readings in measurement.")
-    return belief._form
+    return jax.tree.map(choose, a, b)
 
 
 def _batch(beliefs: Gaussian | Sequence[Gaussian]) -> Form:
     if not isinstance(beliefs, Sequence):
-        return _form_of("beliefs", beliefs)
+        return form_of("beliefs", beliefs, Gaussian)
     if not beliefs:
         raise ValueError("cannot fuse an empty list, which has no dimension. Start it with Gaussian.flat(dim).")
-    forms = [_form_of("each belief", belief) for belief in beliefs]
+    forms = [form_of("each belief", belief, Gaussian) for belief in beliefs]
     if len(forms) <= _STACKED_AT_ONCE:
         return _stack(forms)
     # Pieces of one length share a compilation, where one call for a long list would compile for minutes.

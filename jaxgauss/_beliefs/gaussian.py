@@ -1,7 +1,7 @@
 """The Gaussian belief: its constructors, the answers it gives, its product and its indexing."""
 
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -9,17 +9,19 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from . import construct, readout
-from .arrays import Data, Inputs, common_batch
-from .form import Form, broadcast, multiply
-from .indexing import take
-from .refusal import Checkable, is_traced, refuse
+from . import blocks, construct, readout
+from .arrays import Data, Inputs, static_shape
+from .belief import Belief, require_model
+from .form import Form, align, broadcast, multiply, power
+from .indexing import coordinates, others
+from .noise import named_noise
+from .refusal import is_traced, of_shape, refuse, worst
 
 if TYPE_CHECKING:
     from .linear import LinearGaussian
 
 
-class Gaussian(Checkable):
+class Gaussian(Belief):
     """An unnormalised Gaussian, b(x) = exp(c + ηᵀx − ½ xᵀΛx), or a batch of them.
 
     The last axis of every vector is the state, and leading axes are batch axes. Λ may be singular: then the
@@ -75,23 +77,12 @@ class Gaussian(Checkable):
         dtype = jax.dtypes.canonicalize_dtype(float if dtype is None else dtype)
         if dtype not in (jnp.float32, jnp.float64):
             raise TypeError(f"dtype must be float32 or float64, got {dtype}.")
-        shape = tuple(batch_shape) if isinstance(batch_shape, Sequence) else (batch_shape,)
-        return wrap(construct.constant(operator.index(dim), shape, dtype))
+        return wrap(construct.constant(operator.index(dim), static_shape(batch_shape), dtype))
 
     @property
     def dim(self) -> int:
         """The length d of the state."""
         return self._form.anchor.shape[-1]
-
-    @property
-    def batch_shape(self) -> tuple[int, ...]:
-        """The axes before the state."""
-        return self._form.scale.shape
-
-    @property
-    def dtype(self) -> np.dtype:
-        """float32 or float64."""
-        return self._form.scale.dtype
 
     @property
     def info(self) -> Float[Array, "*batch d"]:
@@ -142,7 +133,7 @@ class Gaussian(Checkable):
         -1.4189
         """
         inputs = Inputs(self.dtype, x=x)
-        return refuse("log_prob", *readout.log_prob(self._form, inputs.vector("x"), inputs.remainder("x")))
+        return refuse("log_prob", *readout.score(self._form, inputs.vector("x"), inputs.remainder("x"), True))
 
     def log_value(self, x: Data) -> Float[Array, "*batch"]:
         """log b(x), scale included, for `x` (..., d). An improper belief has one too.
@@ -164,9 +155,121 @@ class Gaussian(Checkable):
         >>> jg.Gaussian.from_moments([0.0, 0.0], var=1.0).update(first_coordinate, [2.0])
         Gaussian(mean=[1, 0], std=[0.707107, 1], log_evidence=-2.26551)
         """
-        if not hasattr(model, "_update"):
-            raise TypeError(f"model must be a LinearGaussian, got {type(model).__name__}.")
-        return model._update(self, y)
+        return require_model(model)._update(self, y)
+
+    def predict(self, model: "LinearGaussian") -> "Gaussian":
+        """The belief over the model's y: ∫ b(x) N(y; matrix (x − about) + offset, noise) dx.
+
+        The belief may be improper, and the noise singular or absent. A flat direction that y does not see makes
+        the scale infinite. Refused if the result has infinite precision, or if the integral diverges.
+
+        >>> jg.Gaussian.from_moments([1.0, 2.0], var=1.0).predict(jg.LinearGaussian([[1.0, 1.0]], var=2.0)).std.tolist()
+        [2.0]
+        """
+        return require_model(model)._predict(self)
+
+    def condition(self, index: Any, value: Data) -> "Gaussian":
+        """The slice at x[index] = `value` (..., k), as a belief over the other coordinates, in their order.
+
+        The scale keeps the density of that value. `index` is static. Refused if `value` is not finite.
+
+        >>> jg.Gaussian.from_moments([0.0, 0.0], cov=[[2.0, 1.0], [1.0, 1.0]]).condition([1], [3.0])
+        Gaussian(mean=[3], std=[1], log_evidence=-5.41894)
+        """
+        index, inputs = coordinates(index, self.dim), Inputs(self.dtype, value=value)
+        if len(index) == self.dim:
+            raise ValueError("conditioning on every coordinate leaves no state. Use log_value(x) for the scale.")
+        if not index:
+            return self
+        sliced = blocks.condition(self._form, index, inputs.vector("value"), inputs.remainder("value"))
+        return wrap(refuse("condition", *sliced))
+
+    def marginal(self, index: Any) -> "Gaussian":
+        """The belief over x[index], in that order, with the other coordinates integrated out.
+
+        Only those others need be proper. If they have a flat direction the scale becomes infinite, and only the
+        evidence is refused. Refused if the integral diverges in any other way. `index` is static.
+
+        >>> jg.measurement([1.0, float("nan")], std=2.0).marginal([0]).std.tolist()
+        [2.0]
+        """
+        index = coordinates(index, self.dim)
+        if not index:
+            raise ValueError("index must keep at least one coordinate. Use log_evidence to integrate them all out.")
+        return wrap(refuse("marginal", *blocks.marginal(self._form, index)))
+
+    def clamp(self, index: Any, value: Data, *, cov: Data = None, var: Data = None, std: Data = None) -> "Gaussian":
+        """A soft clamp: the update by a noisy reading `value` of x[index]. The dimension stays.
+
+        As the noise goes to zero, the other coordinates and the evidence tend to those of `condition`.
+
+        >>> jg.Gaussian.flat(2).clamp([1], [3.0], var=0.5).precision.tolist()
+        [[0.0, 0.0], [0.0, 2.0]]
+        """
+        from .linear import LinearGaussian  # which imports this module
+
+        rows = np.array(coordinates(index, self.dim))[:, None] == np.arange(self.dim)
+        return self.update(LinearGaussian(rows, **named_noise(cov, var, std)), value)
+
+    @property
+    def log_partition(self) -> Float[Array, "*batch"]:
+        """½ ηᵀΛ⁻¹η − ½ log det Λ + (d/2) log 2π: the log evidence without the scale c. Refused if improper."""
+        return refuse("log_partition", *readout.log_partition(self._form))
+
+    def mahalanobis_sq(self, x: Data) -> Float[Array, "*batch"]:
+        """(x − mean)ᵀ Λ (x − mean), for `x` (..., d). Refused where `log_prob` is.
+
+        >>> float(jg.Gaussian.from_moments(1.0, std=2.0).mahalanobis_sq(7.0))
+        9.0
+        """
+        inputs = Inputs(self.dtype, x=x)
+        return refuse("mahalanobis_sq", *readout.score(self._form, inputs.vector("x"), inputs.remainder("x"), False))
+
+    def entropy(self) -> Float[Array, "*batch"]:
+        """½ log det(2πe cov), in nats. It may be negative. Refused if improper."""
+        return refuse("entropy", *readout.entropy(self._form))
+
+    def mutual_information(self, first: Any, second: Any = None) -> Float[Array, "*batch"]:
+        """H(x[first]) + H(x[second]) − H(both), in nats. `second` defaults to the rest. Refused if improper.
+
+        >>> round(float(jg.Gaussian.from_moments([0, 0], cov=[[1, 0.6], [0.6, 1]]).mutual_information([0])), 4)
+        0.2231
+        """
+        first = coordinates(first, self.dim)
+        second = others(first, self.dim) if second is None else coordinates(second, self.dim)
+        if not first or not second or set(first) & set(second):
+            raise ValueError(f"the two blocks must be non-empty and share no coordinate, got {first} and {second}.")
+        apart = self.marginal(first).entropy() + self.marginal(second).entropy()
+        return apart - self.marginal(first + second).entropy()
+
+    def information_gain(self, model: "LinearGaussian") -> Float[Array, "*batch"]:
+        """The entropy that observing the model's y would remove, whatever y is. Refused if improper.
+
+        >>> round(float(jg.Gaussian.from_moments(0.0, var=3.0).information_gain(jg.LinearGaussian([[1]], var=1))), 4)
+        0.6931
+        """
+        after = self.update(model, np.zeros(require_model(model).matrix.shape[-2], int)).entropy()
+        return jnp.broadcast_to(self.entropy(), after.shape).astype(after.dtype) - after
+
+    def sample(self, key: Array, shape: int | Sequence[int] = ()) -> Float[Array, "..."]:
+        """Draws of shape `shape` + batch + (d,), as mean + U z with UUᵀ = cov, so gradients pass through.
+
+        float32 draws of z stop at about 5.4, and are coarse beyond 5. Refused where the mean is.
+
+        >>> jg.Gaussian.from_moments([0.0, 0.0], var=1.0).sample(jax.random.key(0), 5).shape
+        (5, 2)
+        """
+        return refuse("sample", *readout.sample(self._form, key, static_shape(shape)))
+
+    def __truediv__(self, other: "Gaussian") -> "Gaussian":
+        """The pointwise quotient. It may be improper or indefinite. No value is refused."""
+        if not isinstance(other, Gaussian):
+            return NotImplemented
+        return wrap(_divide(self._form, other._form))
+
+    def __pow__(self, exponent: Data) -> "Gaussian":
+        """b(x) to a power, one for all or one for each member. Refused if that is not finite."""
+        return wrap(refuse("power", *_power(self._form, Inputs(self.dtype, exponent=exponent).array("exponent"))))
 
     def __mul__(self, other: "Gaussian") -> "Gaussian":
         """The pointwise product: η, Λ and c add, and batch axes broadcast. No value is refused."""
@@ -174,24 +277,12 @@ class Gaussian(Checkable):
             return NotImplemented
         return wrap(_multiply(self._form, other._form))
 
-    def __getitem__(self, index: Any) -> "Gaussian":
-        """Index the batch axes as NumPy would. A traced index that is out of range gives a refused member."""
-        parts = index if isinstance(index, tuple) else (index,)
-        return wrap(take(self._form, parts))
-
-    def __iter__(self) -> Iterator["Gaussian"]:
-        if not self.batch_shape:
-            raise TypeError("cannot iterate over a belief that has no batch axes.")
-        return (self[i] for i in range(self.batch_shape[0]))
-
     def __repr__(self) -> str:
         form = self._form
-        if not all(hasattr(leaf, "shape") for leaf in (form.anchor, form.scale)):
-            return f"Gaussian({form})"  # a tree of something else, such as vmap's in_axes
-        if is_traced(form) or self.batch_shape:
-            return f"Gaussian(dim={self.dim}, batch_shape={self.batch_shape}, dtype={self.dtype})"
+        if not isinstance(form.fault, jax.Array) or is_traced(form) or self.batch_shape:
+            return self._describe("dim")
         with jax.ensure_compile_time_eval():
-            if form.fault != 0:
+            if of_shape(form.fault) != 0:
                 return f"Gaussian(refused, dim={self.dim}; jaxgauss.check gives the cause)"
             if self.is_proper():
                 shown = {"mean": readout.mean, "std": readout.std, "log_evidence": readout.log_evidence}
@@ -200,22 +291,13 @@ class Gaussian(Checkable):
             texts = (f"{label}={_brief(answer(form)[0])}" for label, answer in shown.items())
             return f"Gaussian({', '.join(texts)})"
 
-    def _check(self, proper: bool) -> None:
-        refuse("belief", None, self._form.fault)
-        if proper:
-            _ = self.mean, self.log_evidence
-
 
 def _brief(x: Array) -> str:
     text = np.array2string(np.asarray(x), threshold=36, separator=", ", formatter={"float_kind": "{:.6g}".format})
     return " ".join(text.split())
 
 
-def wrap(form: Form) -> Gaussian:
-    """`Gaussian(form)` without equinox's construction checks, which cost as much as a small product."""
-    belief = object.__new__(Gaussian)
-    object.__setattr__(belief, "_form", form)
-    return belief
+wrap = Gaussian._of
 
 
 def accept(form: Form) -> Gaussian:
@@ -223,17 +305,18 @@ def accept(form: Form) -> Gaussian:
     return wrap(refuse("belief", form, form.fault))
 
 
-def align(*forms: Form, **batch_shapes: tuple[int, ...]) -> list[Form]:
-    """Give forms over one state a common batch shape and dtype."""
-    dims = [form.anchor.shape[-1] for form in forms]
-    if len(set(dims)) > 1:
-        raise ValueError(f"beliefs must have the same dimension, got {sorted(set(dims))}.")
-    shapes = {form.scale.shape: i for i, form in enumerate(forms)}
-    batch = common_batch(**{f"belief {i}": shape for shape, i in shapes.items()}, **batch_shapes)
-    dtype = max((form.scale.dtype for form in forms), key=lambda dtype: dtype.itemsize)
-    return [broadcast(form, batch, dtype) for form in forms]
-
-
 @jax.jit
 def _multiply(a: Form, b: Form) -> Form:
     return multiply(*align(a, b))
+
+
+@jax.jit
+def _divide(a: Form, b: Form) -> Form:
+    return multiply(*align(a, power(b, -jnp.ones_like(b.scale))))
+
+
+@jax.jit
+def _power(form: Form, exponent: Array) -> tuple[Form, Array]:
+    (form,) = align(broadcast(form, form.scale.shape, exponent.dtype), exponent=exponent.shape)
+    exponent, fault = construct.finite(jnp.broadcast_to(exponent, form.scale.shape), 0)
+    return power(form, exponent)._replace(fault=worst(form.fault, fault)), fault

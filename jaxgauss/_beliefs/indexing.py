@@ -1,4 +1,4 @@
-"""Indexing the batch axes of a form."""
+"""Indexing: the batch axes of a stored form, and static sets of coordinates."""
 
 from functools import partial
 from typing import Any
@@ -6,16 +6,18 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.core import Tracer
 from jaxtyping import Array
 
-from .form import Form, map_leaves
-from .refusal import Fault
+from .refusal import Fault, is_traced
+
+Form = Any  # a named tuple of arrays, each of which starts with the batch shape of its `fault`
 
 
 def take(form: Form, index: tuple) -> Form:
     """Index as NumPy would. Positions are passed to the compiled code as data, so new ones do not recompile."""
-    shape = form.scale.shape
+    shape = form.fault.shape
     index = tuple(
         part if isinstance(part, Tracer | slice) or part is None or part is ... else _concrete(part) for part in index
     )
@@ -46,8 +48,37 @@ def _take(form: Form, positions: list[Array], pattern: tuple) -> Form:
     given = iter(positions)
     index = tuple(next(given) if p == "position" else slice(*p) if isinstance(p, tuple) else p for p in pattern)
 
-    def leaf(rank: int, x: Array, fill: int = 0) -> Array:
-        trailing = (slice(None),) * rank if ... in pattern else ()
+    def leaf(x: Array, fill: int = 0) -> Array:
+        trailing = (slice(None),) * (x.ndim - form.fault.ndim) if ... in pattern else ()
         return jnp.asarray(x).at[index + trailing].get(mode="fill", fill_value=fill)
 
-    return map_leaves(leaf, form)._replace(fault=leaf(0, form.fault, int(Fault.BAD_INDEX)))
+    return jax.tree.map(leaf, form)._replace(fault=leaf(form.fault, int(Fault.BAD_INDEX)))
+
+
+def coordinates(index: Any, dim: int) -> tuple[int, ...]:
+    """Distinct positions in the state, in the order given, from an int, a slice, a sequence or a boolean mask."""
+    if is_traced(index):
+        raise TypeError("a coordinate index must be static, not traced. Pass a Python list or a NumPy array.")
+    index = index if isinstance(index, slice) else _concrete(sorted(index) if isinstance(index, set) else index)
+    try:
+        found = np.atleast_1d(np.arange(dim)[index])
+    except IndexError as error:
+        raise ValueError(f"index must pick coordinates of a state of dimension {dim}: {error}") from None
+    if found.ndim > 1 or len(set(found.tolist())) < len(found):
+        raise ValueError(f"index must be a flat list of distinct coordinates, got {found.tolist()}.")
+    return tuple(found.tolist())
+
+
+def others(index: tuple[int, ...], dim: int) -> tuple[int, ...]:
+    return tuple(sorted(set(range(dim)) - set(index)))
+
+
+def pick(x: Array, *indexes: tuple[int, ...]) -> Array:
+    """Static coordinates along the last axes: a slice where they are evenly spaced, which costs nothing."""
+    for axis, index in enumerate(indexes, x.ndim - len(indexes)):
+        stride = index[1] - index[0] if len(index) > 1 else 1
+        if stride > 0 and index == tuple(range(index[0], index[-1] + 1, stride)):
+            x = lax.slice_in_dim(x, index[0], index[-1] + 1, stride, axis)
+        else:
+            x = jnp.take(x, np.array(index, np.int32), axis, mode="clip", unique_indices=True)
+    return x

@@ -1,6 +1,7 @@
 """Linear Gaussian models, and the beliefs that their observations give."""
 
 from collections.abc import Callable
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -16,6 +17,7 @@ from .construct import finite, observation
 from .form import Form, add_at, broadcast, fresh
 from .gaussian import Gaussian, accept, wrap
 from .noise import Noise, named_noise
+from .predict import predict
 from .refusal import BeliefError, Checkable, refuse, worst
 
 
@@ -92,7 +94,22 @@ class LinearGaussian(Checkable):
 
     def _update(self, belief: Gaussian, y: Data) -> Gaussian:
         inputs = Inputs(*self._dtypes, belief.dtype, y=y)
-        return wrap(refuse("belief", *_update(self, inputs.vector("y"), inputs.remainder("y"), belief._form)))
+        return self._observed_by(belief, inputs.vector("y"), inputs.remainder("y"))
+
+    def _observed_by(self, belief: Gaussian, y: Any, y_lost: Array | None) -> Gaussian:
+        self._require_state(belief.dim)
+        return wrap(refuse("belief", *_update(self, y, y_lost, belief._form)))
+
+    def _require_state(self, dim: int) -> None:
+        if dim != self.matrix.shape[-1]:
+            raise ValueError(
+                f"the model's matrix must have shape (..., m, {dim}) to match the belief, got {self.matrix.shape}."
+            )
+
+    def _predict(self, belief: Gaussian) -> Gaussian:
+        self._require_state(belief.dim)
+        dtype = np.result_type(belief.dtype, *self._dtypes)
+        return wrap(refuse("predict", *predict(belief._form, self._map, self._noise, dtype)))
 
     def _check(self, proper: bool) -> None:
         refuse("LinearGaussian", None, _model_fault(self._map, self._noise))
@@ -204,10 +221,5 @@ def _likelihood(model: LinearGaussian, y: Array, y_lost: Array | None, near: Arr
 
 @jax.jit
 def _update(model: LinearGaussian, y: Array, y_lost: Array | None, prior: Form) -> tuple[Form, Array]:
-    if prior.anchor.shape[-1] != model.matrix.shape[-1]:
-        raise ValueError(
-            f"the model's matrix must have shape (..., m, {prior.anchor.shape[-1]}) to match the belief, got "
-            f"{model.matrix.shape}."
-        )
     likelihood = _observe(model, y, y_lost, prior.anchor, broadcast(prior, prior.scale.shape, y.dtype))
     return add_at(likelihood.anchor, broadcast(prior, likelihood.scale.shape, y.dtype), likelihood), likelihood.fault

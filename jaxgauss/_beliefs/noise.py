@@ -82,6 +82,13 @@ class Noise(eqx.Module):
             flag(~jnp.isfinite(value).all((-2, -1)), Fault.NOT_FINITE, dtype),
         )
 
+    def covariance(self) -> Float[Array, "*batch m m"]:
+        """As a matrix, with finite stand-ins."""
+        value = la.patch(~jnp.isfinite(self.value), 0.0, self.value)
+        if self.kind == "cov":
+            return la.symmetrise(value)
+        return la.diagonal_matrix(value * value if self.kind == "std" else value)
+
     def weight(self, observed: Bool[Array, "*batch m"] | None = None) -> Weight:
         """Invert the noise of the observed entries. It is masked first: a block of R⁻¹ is not that inverse."""
         if self.kind != "cov":

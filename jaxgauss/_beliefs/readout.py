@@ -1,5 +1,6 @@
 """Answers read from a form. Each comes with a fault code, and is NaN where that is not zero."""
 
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -12,10 +13,10 @@ from .arrays import common_batch, require_last_axis
 from .construct import finite
 from .form import Form, broadcast, error_growth, move
 from .noise import LOG_2PI, VARIANCE_TOLERANCE
-from .refusal import Fault, flag, poison, worst
+from .refusal import Fault, answer, flag, of_shape, worst
 
 MEAN_TOLERANCE = 0.1  # standard deviations
-_SCALE_TOLERANCE = 0.1  # nats
+SCALE_TOLERANCE = 0.1  # nats
 # Allowed on top of those, in eps times the answer itself. An evidence is a sum of many rounded terms.
 _MEAN_SPACINGS, _SCALE_SPACINGS = 2, 8
 
@@ -24,54 +25,97 @@ Answer = tuple[Array, Array]
 
 class Solved(NamedTuple):
     inverse: la.Inverse
-    variance: Float[Array, "*batch d"]
     variance_error: Float[Array, "*batch"]  # relative
     scale_error: Float[Array, "*batch"]  # of log b at the mean, in nats
     fault: Float[Array, "*batch"]
 
 
-def solve(form: Form) -> Solved:
+def variance_error(curvature: Array, inverse: la.Inverse) -> Float[Array, "*batch"]:
+    """How far rounding may have moved a variance, relatively; infinite if the inverse does not exist."""
+    error = jnp.finfo(curvature.dtype).eps * la.fold(jnp.add, lax.stop_gradient(curvature * inverse.diagonal))
+    return jnp.where(jnp.isfinite(inverse.condition), error, jnp.inf)
+
+
+def solve(form: Form, root: bool = False) -> Solved:
     """Factor the precision, and judge it against the size of all that was added to make it."""
-    inverse, dtype = la.invert(form.precision, form.slope), form.scale.dtype
-    eps, variance = jnp.finfo(dtype).eps, inverse.diagonal
-    variance_error = eps * la.fold(jnp.add, form.rounding.curvature * lax.stop_gradient(variance))
-    proper = jnp.isfinite(inverse.condition) & (variance_error <= VARIANCE_TOLERANCE)
-    scale_error = eps * (form.rounding.level + la.pairwise_sum(error_growth(form, inverse.solution), -1))
-    return Solved(
-        inverse,
-        variance,
-        variance_error,
-        scale_error,
-        worst(form.fault, flag(~proper, Fault.IMPROPER, dtype)),
-    )
+    inverse, dtype = la.invert(form.precision, form.slope, root=root), form.scale.dtype
+    error = variance_error(form.rounding.curvature, inverse)
+    level = form.rounding.level + la.pairwise_sum(error_growth(form, inverse.solution), -1)
+    fault = worst(of_shape(form.fault), flag(~(error <= VARIANCE_TOLERANCE), Fault.IMPROPER, dtype))
+    return Solved(inverse, error, jnp.finfo(dtype).eps * level, fault)
 
 
-def _answer(value: Array, *faults: Array) -> Answer:
-    fault = worst(*faults)
-    return poison(value, fault), fault
+def mean_error(solved: Solved) -> Float[Array, "*batch"]:
+    """In standard deviations, by Cauchy-Schwarz on the slope of the rounding error."""
+    return jnp.sqrt(2 * jnp.abs(solved.scale_error) * solved.variance_error)
 
 
-def _mean_fault(form: Form, solved: Solved) -> Array:
-    # By Cauchy-Schwarz on the slope of the rounding error, in standard deviations.
-    error = jnp.sqrt(2 * jnp.abs(solved.scale_error) * solved.variance_error)
-    spacing = jnp.finfo(error.dtype).eps * jnp.abs(form.anchor + solved.inverse.solution)
-    within = (error - MEAN_TOLERANCE)[..., None] * jnp.sqrt(solved.variance) <= _MEAN_SPACINGS * spacing
-    return worst(solved.fault, flag(~la.fold(jnp.logical_and, within), Fault.ROUNDED_MEAN, error.dtype))
+def mean_fault(form: Form, solved: Solved) -> Float[Array, "*batch"]:
+    spacing = jnp.finfo(form.scale.dtype).eps * jnp.abs(form.anchor + solved.inverse.solution)
+    excess = (mean_error(solved) - MEAN_TOLERANCE)[..., None] * jnp.sqrt(solved.inverse.diagonal)
+    within = la.fold(jnp.logical_and, excess <= _MEAN_SPACINGS * spacing)
+    return worst(solved.fault, flag(~within, Fault.ROUNDED_MEAN, spacing.dtype))
 
 
-def _scale_fault(value: Array, error: Array) -> Array:
-    excess = error - _SCALE_SPACINGS * jnp.finfo(value.dtype).eps * jnp.abs(value)
-    return flag(~((excess <= _SCALE_TOLERANCE) & jnp.isfinite(value)), Fault.ROUNDED_SCALE, value.dtype)
+def offset_fault(solved: Solved) -> Float[Array, "*batch"]:
+    """For a mean that is subtracted from something, so that its own spacing excuses nothing."""
+    return worst(solved.fault, flag(~(mean_error(solved) <= MEAN_TOLERANCE), Fault.ROUNDED_MEAN, solved.fault.dtype))
+
+
+class Logarithm(NamedTuple):
+    """A log value or log evidence that has not been judged yet."""
+
+    value: Float[Array, "*batch"]
+    error: Float[Array, "*batch"]
+    fault: Float[Array, "*batch"]
+
+    def judged(self) -> Answer:
+        excess = self.error - _SCALE_SPACINGS * jnp.finfo(self.value.dtype).eps * jnp.abs(self.value)
+        sound = (excess <= SCALE_TOLERANCE) & jnp.isfinite(self.value)
+        return answer(self.value, self.fault, flag(~sound, Fault.ROUNDED_SCALE, self.value.dtype))
+
+
+def log_volume(inverse: la.Inverse, dim: int | Array) -> Float[Array, "*batch"]:
+    """log ∫ exp(gᵀu − ½ uᵀΛu) du."""
+    return 0.5 * (inverse.quadratic - inverse.logdet + dim * LOG_2PI)
+
+
+def integral(form: Form, solved: Solved) -> Logarithm:
+    value = form.scale + (form.scale_tail + log_volume(solved.inverse, form.slope.shape[-1]))
+    return Logarithm(value, solved.scale_error, worst(form.fault, solved.fault))
+
+
+def step_to(anchor: Array, x: Array, remainder: Array | None, name: str = "x") -> tuple[Array, Array]:
+    """x − anchor, and the faults of x."""
+    require_last_axis(name, x, anchor.shape[-1])
+    common_batch(belief=anchor.shape[:-1], **{name: x.shape[:-1]})
+    x, fault = finite(x)
+    step = jnp.subtract(*jnp.broadcast_arrays(x, anchor.astype(x.dtype)))
+    return step if remainder is None else step + jnp.broadcast_to(remainder, step.shape), fault
+
+
+def value_at(form: Form, x: Array, remainder: Array | None) -> Logarithm:
+    step, fault = step_to(form.anchor, x, remainder)
+    shared = broadcast(form, form.scale.shape, step.dtype).precision  # one matrix for many points
+    moved = move(broadcast(form, step.shape[:-1], step.dtype)._replace(precision=shared), step)
+    error = jnp.finfo(step.dtype).eps * moved.rounding.level
+    return Logarithm(moved.scale + moved.scale_tail, error, worst(moved.fault, fault))
+
+
+def draw(key: Array, mean: Array, root: Array, shape: tuple[int, ...]) -> Array:
+    """mean + root z, for standard normal z."""
+    z = jax.random.normal(key, shape + mean.shape, mean.dtype)
+    return jnp.broadcast_to(mean, z.shape) + la.matvec(root, z)
 
 
 @jax.jit
 def info(form: Form) -> Answer:
-    return _answer(form.slope + la.matvec(form.precision, form.anchor), form.fault)
+    return answer(form.slope + la.matvec(form.precision, form.anchor), of_shape(form.fault))
 
 
 @jax.jit
 def precision(form: Form) -> Answer:
-    return _answer(form.precision, form.fault)
+    return answer(form.precision, of_shape(form.fault))
 
 
 @jax.jit
@@ -82,57 +126,63 @@ def is_proper(form: Form) -> Array:
 @jax.jit
 def mean(form: Form) -> Answer:
     solved = solve(form)
-    return _answer(form.anchor + solved.inverse.solution, _mean_fault(form, solved))
+    return answer(form.anchor + solved.inverse.solution, mean_fault(form, solved))
 
 
 @jax.jit
 def cov(form: Form) -> Answer:
     solved = solve(form)
-    return _answer(solved.inverse.matrix, solved.fault)
+    return answer(solved.inverse.matrix, solved.fault)
 
 
 @jax.jit
 def std(form: Form) -> Answer:
     solved = solve(form)
-    return _answer(jnp.sqrt(la.patch(solved.variance <= 0, 1.0, solved.variance)), solved.fault)
+    variance = solved.inverse.diagonal
+    return answer(jnp.sqrt(la.patch(variance <= 0, 1.0, variance)), solved.fault)
 
 
 @jax.jit
 def log_evidence(form: Form) -> Answer:
-    solved = solve(form)
-    volume = 0.5 * (solved.inverse.quadratic - solved.inverse.logdet + form.slope.shape[-1] * LOG_2PI)
-    value = form.scale + (form.scale_tail + volume)
-    return _answer(value, solved.fault, _scale_fault(value, solved.scale_error))
-
-
-def _step_to(form: Form, x: Array, remainder: Array | None) -> tuple[Array, Array]:
-    """x − anchor, and the faults of x."""
-    require_last_axis("x", x, form.anchor.shape[-1])
-    common_batch(belief=form.scale.shape, x=x.shape[:-1])
-    x, fault = finite(x)
-    step = jnp.subtract(*jnp.broadcast_arrays(x, form.anchor))
-    return step if remainder is None else step + jnp.broadcast_to(remainder, step.shape), fault
+    return integral(form, solve(form)).judged()
 
 
 @jax.jit
 def log_value(form: Form, x: Array, remainder: Array | None) -> Answer:
-    step, fault = _step_to(form, x, remainder)
-    shared = broadcast(form, form.scale.shape, step.dtype).precision  # one matrix for many points
-    moved = move(broadcast(form, step.shape[:-1], step.dtype)._replace(precision=shared), step)
-    value = moved.scale + moved.scale_tail
-    error = jnp.finfo(value.dtype).eps * moved.rounding.level
-    return _answer(value, form.fault, fault, _scale_fault(value, error))
+    return value_at(form, x, remainder).judged()
 
 
 @jax.jit
-def log_prob(form: Form, x: Array, remainder: Array | None) -> Answer:
-    step, fault = _step_to(form, x, remainder)
+def log_partition(form: Form) -> Answer:
+    solved = solve(form)
+    mode, eps = form.anchor + solved.inverse.solution, jnp.finfo(form.scale.dtype).eps
+    square = la.dot(mode, la.matvec(form.precision, mode))
+    value = 0.5 * (square - solved.inverse.logdet + mode.shape[-1] * LOG_2PI)
+    error = jnp.maximum(0.5 * eps * la.dot(form.rounding.curvature * mode, mode), solved.scale_error)
+    return Logarithm(value, error, mean_fault(form, solved)).judged()
+
+
+@jax.jit
+def entropy(form: Form) -> Answer:
+    solved = solve(form)
+    return answer(0.5 * (form.slope.shape[-1] * (1 + LOG_2PI) - solved.inverse.logdet), solved.fault)
+
+
+@partial(jax.jit, static_argnums=3)
+def score(form: Form, x: Array, remainder: Array | None, density: bool) -> Answer:
+    """The squared Mahalanobis distance of x, or with `density` its log density."""
+    step, fault = step_to(form.anchor, x, remainder)
     form = broadcast(form, form.scale.shape, step.dtype)
     solved = solve(form)  # before broadcasting against x, so many points share one factorisation
     offset = step - jnp.broadcast_to(solved.inverse.solution, step.shape)
-    distance = la.dot(offset, la.matvec(form.precision, offset))
-    peak = 0.5 * (solved.inverse.logdet - step.shape[-1] * LOG_2PI)
-    # Here the mean is subtracted from x, so its own spacing excuses nothing.
-    shifted = ~(2 * jnp.abs(solved.scale_error) * solved.variance_error <= MEAN_TOLERANCE**2)
-    value = jnp.broadcast_to(peak, distance.shape) - 0.5 * distance
-    return _answer(value, solved.fault, fault, flag(shifted, Fault.ROUNDED_MEAN, value.dtype))
+    value = la.dot(offset, la.matvec(form.precision, offset))
+    if density:
+        value = 0.5 * (jnp.broadcast_to(solved.inverse.logdet - step.shape[-1] * LOG_2PI, value.shape) - value)
+    return answer(value, offset_fault(solved), fault)
+
+
+@partial(jax.jit, static_argnums=2)
+def sample(form: Form, key: Array, shape: tuple[int, ...]) -> Answer:
+    solved = solve(form, root=True)
+    centre, fault = answer(form.anchor + solved.inverse.solution, mean_fault(form, solved))
+    return draw(key, centre, solved.inverse.root, shape), fault  # pyright: ignore[reportArgumentType]

@@ -22,17 +22,23 @@ class Fault(IntEnum):
     """Why a batch member is refused. Where faults meet, the larger stands, so root causes come last."""
 
     NONE = 0
-    ROUNDED_SCALE = 1
-    ROUNDED_MEAN = 2
-    IMPROPER = 3
-    ZERO_VARIANCE = 5
-    BAD_INDEX = 6
-    SINGULAR_COVARIANCE = 7
-    BAD_COVARIANCE = 8
-    ASYMMETRIC = 9
-    BAD_VARIANCE = 10
-    NOT_POSITIVE = 11
-    NOT_FINITE = 12
+    INFINITE_SCALE = 1
+    ROUNDED_SCALE = 2
+    ROUNDED_MEAN = 3
+    IMPROPER = 4
+    DIVERGENT = 5
+    INFINITE_PRECISION = 6
+    NO_WEIGHT = 7
+    DISAGREEMENT = 8
+    ZERO_VARIANCE = 9
+    BAD_INDEX = 10
+    OUT_OF_RANGE = 11
+    SINGULAR_COVARIANCE = 12
+    BAD_COVARIANCE = 13
+    ASYMMETRIC = 14
+    BAD_VARIANCE = 15
+    NOT_POSITIVE = 16
+    NOT_FINITE = 17
 
 
 _FLOAT64 = 'use float64 (jax.config.update("jax_enable_x64", True))'
@@ -41,6 +47,23 @@ _REANCHOR = (
     f"place of a long loop of products; move the origin near the data; or {_FLOAT64}."
 )
 _EXPLANATIONS = {
+    Fault.INFINITE_SCALE: (
+        "the scale is infinite, because a flat direction was integrated out or two equal point masses were "
+        "multiplied. The shape is valid. For an evidence, give that direction a prior or the points some noise."
+    ),
+    Fault.DIVERGENT: (
+        "the integral diverges: over the coordinates to integrate out, the belief is improper and not simply flat. "
+        f"Multiply by a prior on them first. If they are only nearly flat, {_FLOAT64}."
+    ),
+    Fault.INFINITE_PRECISION: (
+        "the result has infinite precision in some direction, or so nearly that rounding decides, and a Gaussian "
+        "cannot hold that. Give the model noise, or drop the rows or coordinates that repeat the others."
+    ),
+    Fault.NO_WEIGHT: "every weight is zero. Cover the likelihood with more points or components.",
+    Fault.DISAGREEMENT: (
+        "two point masses disagree, so their product is zero everywhere. Make one a measurement with some noise."
+    ),
+    Fault.OUT_OF_RANGE: "damping must lie in [0, 1], and prob strictly between 0 and 1.",
     Fault.ROUNDED_SCALE: f"rounding may have moved the log evidence or log value by over 0.1 nat. {_REANCHOR}",
     Fault.ROUNDED_MEAN: f"rounding may have moved the mean by over 0.1 standard deviation. {_REANCHOR}",
     Fault.IMPROPER: (
@@ -85,10 +108,21 @@ def worst(*faults: Float[Array, "..."]) -> Float[Array, "*batch"]:
     return reduce(jnp.maximum, jnp.broadcast_arrays(*faults))
 
 
+def of_shape(fault: Float[Array, "*batch"]) -> Float[Array, "*batch"]:
+    """The fault as it bears on everything but the scale."""
+    return jnp.where(fault == int(Fault.INFINITE_SCALE), 0, fault)
+
+
 def poison(value: Float[Array, "..."], fault: Float[Array, "*batch"]) -> Float[Array, "..."]:
     """NaN for the members at fault. Multiplying, unlike selecting, makes their gradient NaN too."""
     factor = jnp.where(fault == 0, jnp.ones((), value.dtype), jnp.nan)
     return value * factor.reshape(factor.shape + (1,) * (value.ndim - factor.ndim))
+
+
+def answer(value: Float[Array, "..."], *faults: Float[Array, "..."]) -> tuple[Array, Array]:
+    """A value that is NaN where there is a fault, and that fault, ready for `refuse`."""
+    fault = worst(*faults)
+    return poison(value, fault), fault
 
 
 def is_traced(tree: Any) -> bool:

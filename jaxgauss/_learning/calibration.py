@@ -7,8 +7,9 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from .._beliefs import construct
+from .._beliefs.form import rescale
 from .._beliefs.gaussian import Gaussian, wrap
-from .._beliefs.refusal import BeliefError, Checkable, Fault, flag, worst
+from .._beliefs.refusal import BeliefError, Checkable, Fault, flag
 from .identify import names
 from .readings import Readings
 
@@ -117,8 +118,8 @@ class Calibration(Checkable):
         mean, var, log_evidence = self._by_item
         form = construct.centred("z", mean, None, np.where(var > 0, var, 1), None, gaps=True)
         dtype = form.scale.dtype
-        fault = worst(form.fault, flag(jnp.asarray((var == 0).any(-1)), Fault.ZERO_VARIANCE, dtype))
-        return wrap(form._replace(scale_tail=form.scale_tail + log_evidence.astype(dtype), fault=fault))
+        fault = flag(jnp.asarray((var == 0).any(-1)), Fault.ZERO_VARIANCE, dtype)
+        return wrap(rescale(form, jnp.asarray(log_evidence, dtype), fault))
 
     def summary(self) -> str:
         """A table of the estimates and their standard errors."""

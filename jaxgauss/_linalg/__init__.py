@@ -6,6 +6,7 @@ from .inverse import Inverse, asymmetric, cholesky, eigh, invert
 from .precise import precise_affine
 from .primitive import broadcast_batch
 from .products import dot, gram, matmul, matvec
+from .rank import independent
 from .sums import pairwise_sum, segment_sum, two_sum
 
 __all__ = [
@@ -21,6 +22,7 @@ __all__ = [
     "everywhere",
     "fold",
     "gram",
+    "independent",
     "invert",
     "matmul",
     "matvec",

@@ -15,6 +15,7 @@ import math
 from collections.abc import Callable
 from functools import partial
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.scipy.linalg import solve_triangular
@@ -27,7 +28,8 @@ _LOOPED_DIM = 128  # above this, LAPACK wins
 _TILE_BYTES = 100_000
 _FEWEST_LANES = 40  # LLVM unrolls a shorter inner loop and then does not vectorise it
 
-Eliminate = Callable[[Array, Array], tuple[Array, Array]]
+Eliminate = Callable[[Array, Array], tuple[Array, Array, Array]]  # the swept matrix, logdet, and each w
+Body = Callable[..., list[Array]]
 
 
 def asymmetry_tolerance(dtype: jnp.dtype) -> float:
@@ -47,7 +49,7 @@ def _pivot(row: Array, scale: Array, k: int | Array) -> tuple[Array, Array]:
     return (row - unit * at(scale)) * lax.rsqrt(at(row)), jnp.log(at(row))[:, 0]
 
 
-def _unrolled(a: Array, scale: Array) -> tuple[Array, Array]:
+def _unrolled(a: Array, scale: Array) -> tuple[Array, Array, Array]:
     """Each row is brought up to date only when it is needed, so the matrices are written once."""
     done, logs = [], []
     for k in range(scale.shape[1]):
@@ -59,34 +61,47 @@ def _unrolled(a: Array, scale: Array) -> tuple[Array, Array]:
         logs.append(log)
     for w in done:
         a = a - w[:, :, None] * w[:, None]
-    return a, sum(logs[1:], logs[0])
+    return a, sum(logs[1:], logs[0]), jnp.stack(done, 1)
 
 
-def _looped(a: Array, scale: Array) -> tuple[Array, Array]:
+def _looped(a: Array, scale: Array) -> tuple[Array, Array, Array]:
     """One loop body for any size. Carrying w to the next turn lets XLA update in place, vectorised."""
     dim = scale.shape[1]
 
-    def turn(k: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        a, w, logdet = carry
+    def turn(k: Array, carry: tuple[Array, ...]) -> tuple[Array, ...]:
+        a, w, logdet, done = carry
         a = a - w[:, :, None] * w[:, None]
         last = jnp.minimum(k, dim - 1)
         w, log = _pivot(lax.dynamic_index_in_dim(a, last, 1, False, allow_negative_indices=False), scale, last)
-        return a, w, jnp.where(k < dim, logdet + log, logdet)
+        done = lax.dynamic_update_index_in_dim(done, w, k, 1, allow_negative_indices=False)
+        return a, w, jnp.where(k < dim, logdet + log, logdet), done
 
-    a, _, logdet = lax.fori_loop(0, dim + 1, turn, (a, jnp.zeros_like(a[:, 0]), jnp.zeros_like(a[:, 0, 0])))
-    return a, logdet
+    row = jnp.zeros_like(a[:, 0])
+    start = a, row, row[:, 0], jnp.repeat(row[:, None], dim + 1, 1)
+    a, _, logdet, done = lax.fori_loop(0, dim + 1, turn, start)
+    return a, logdet, done[:, :dim]
 
 
-def _cholesky(a: Array, scale: Array) -> tuple[Array, Array]:
+def _cholesky(a: Array, scale: Array) -> tuple[Array, Array, Array]:
     """All pivots as one block, by LAPACK or cuSOLVER."""
     dim, a = scale.shape[1], a[..., 0]
     factor = lax.linalg.cholesky(a[:, :dim, :dim], symmetrize_input=False)
     w = solve_triangular(factor, a[:, :dim] - scale * jnp.eye(dim, a.shape[1], dtype=a.dtype)[None], lower=True)
     a = a - jnp.matmul(w.mT, w, precision=lax.Precision.HIGHEST)
-    return a[..., None], 2 * jnp.log(_diagonal(factor[..., None])).sum(1)
+    return a[..., None], 2 * jnp.log(_diagonal(factor[..., None])).sum(1), w[..., None]
 
 
-def _invert(eliminate: Eliminate, a: Array, keep: Array, *vector: Array) -> list[Array]:
+def _root(done: Array, scale: Array) -> Array:
+    """The upper triangle U with UUᵀ = A⁻¹. Above the diagonal, column k is −w / D; on it, 1/√pivot."""
+    dim = scale.shape[1]
+    w = done[:, :, :dim]
+    own = _diagonal(w)  # √pivot − D / √pivot
+    entries = (jnp.sqrt(own * own + 4 * scale) - own) / (2 * scale)
+    above, eye = (m[None, :, :, None] for m in (jnp.tri(dim, k=-1, dtype=w.dtype).T, jnp.eye(dim, dtype=w.dtype)))
+    return eye * entries[:, None] - above * w.swapaxes(1, 2) * (1 / scale)[:, :, None]
+
+
+def _invert(eliminate: Eliminate, root: bool, a: Array, keep: Array, *vector: Array) -> list[Array]:
     """Mask, check, eliminate and unscale. See `invert` for the results."""
     dim, dtype, keep = a.shape[1], a.dtype, keep.astype(a.dtype)
     eye = jnp.eye(dim, dtype=dtype)[None, :, :, None]
@@ -101,30 +116,31 @@ def _invert(eliminate: Eliminate, a: Array, keep: Array, *vector: Array) -> list
     for b in vector:
         corner = jnp.pad(b, ((0, 0), (0, 1), (0, 0)))
         a = jnp.concatenate([jnp.concatenate([a, b[:, :, None]], 2), corner[:, None]], 1)
-    a, logdet = eliminate(a, scale)
+    a, logdet, done = eliminate(a, scale)
     diagonal = (2 * scale - _diagonal(a)[:, :dim]) * unscale * unscale
     condition = fold(jnp.add, entries * diagonal, 1) + 0 * logdet
     inverse = (2 * eye * scale[:, None] - a[:, :dim, :dim]) * unscale[:, :, None] * unscale[:, None]
     solved = [a[:, dim, :dim] * unscale, -a[:, dim, dim]] if vector else []
+    solved += [_root(done, scale)] if root else []
     inverse, diagonal, logdet, *solved = (
         jnp.where(jnp.abs(x) < jnp.inf, x, 0) for x in (inverse, diagonal, logdet, *solved)
     )
     return [inverse, diagonal, logdet, jnp.where(condition < jnp.inf, condition, jnp.inf), *solved]
 
 
-def _batch_outer(eliminate: Eliminate, *operands: Array) -> list[Array]:
-    return [x[..., 0] for x in _invert(eliminate, *(x[..., None] for x in operands))]
+def _batch_outer(body: Body, *operands: Array) -> list[Array]:
+    return [x[..., 0] for x in body(*(x[..., None] for x in operands))]
 
 
-def _batch_inner(eliminate: Eliminate, *operands: Array) -> list[Array]:
+def _batch_inner(body: Body, *operands: Array) -> list[Array]:
     """The barriers keep the transposes, which do not vectorise, apart from the arithmetic, which does."""
     count = len(operands[0])
     inner = [x.reshape(count, math.prod(x.shape[1:])).T.reshape(1, *x.shape[1:], count) for x in operands]
-    results = lax.optimization_barrier(_invert(eliminate, *lax.optimization_barrier(inner)))
+    results = lax.optimization_barrier(body(*lax.optimization_barrier(inner)))
     return [x.reshape(math.prod(x.shape[:-1]), count).T.reshape(count, *x.shape[1:-1]) for x in results]
 
 
-def _in_tiles(kernel: Callable[..., list[Array]], size: int, *operands: Array) -> list[Array]:
+def _in_tiles(kernel: Body, size: int, *operands: Array) -> list[Array]:
     """Apply a kernel to `size` members at a time. The last tile overlaps its neighbour, so none is padded."""
     count = len(operands[0])
     if count <= size:
@@ -136,14 +152,16 @@ def _in_tiles(kernel: Callable[..., list[Array]], size: int, *operands: Array) -
         put = partial(lax.dynamic_update_slice_in_dim, start_index=start, axis=0, allow_negative_indices=False)
         return [put(result, part) for result, part in zip(results, parts, strict=True)]
 
-    return lax.fori_loop(0, -(-count // size), tile, [jnp.zeros_like(x) for x in shapes(*operands)])
+    types = jax.eval_shape(kernel, *(x[:size] for x in operands))
+    return lax.fori_loop(0, -(-count // size), tile, [jnp.zeros((count, *x.shape[1:]), x.dtype) for x in types])
 
 
-def shapes(a: Array, keep: Array, *vector: Array) -> list[Array]:
+def shapes(a: Array, keep: Array, *vector: Array, root: bool = False) -> list[Array]:
     """Arrays with the types of the results."""
     scalar = a.sum((-2, -1)) + keep.sum(-1, a.dtype) + sum(b.sum(-1) for b in vector)
     row = a.sum(-1) + scalar[..., None]
-    return [a + scalar[..., None, None], row, scalar, scalar] + [row, scalar] * len(vector)
+    square = a + scalar[..., None, None]
+    return [square, row, scalar, scalar] + [row, scalar] * len(vector) + [square] * root
 
 
 def _tile_size(count: int, member_bytes: int) -> int:
@@ -152,22 +170,23 @@ def _tile_size(count: int, member_bytes: int) -> int:
     return max(8 * (-(-count // (8 * tiles)) | 1), _FEWEST_LANES)
 
 
-def schedule(*operands: Array, platform: str, devices: int) -> list[Array]:
+def schedule(*operands: Array, platform: str, devices: int, root: bool = False) -> list[Array]:
     """Choose how to run, by platform, matrix size and batch size."""
     *batch, dim, _ = operands[0].shape
     count = math.prod(batch)
+    unrolled, looped, cholesky = (partial(_invert, way, root) for way in (_unrolled, _looped, _cholesky))
     if platform != "cpu":  # a loop over the batch would serialise a GPU
-        run = partial(_batch_outer, _unrolled if dim <= SHORT else _cholesky)
+        run = partial(_batch_outer, unrolled if dim <= SHORT else cholesky)
     elif devices > 1:  # and it would gather a sharded batch onto every device
-        run = partial(_batch_outer, _looped if dim <= _LOOPED_DIM else _cholesky)
+        run = partial(_batch_outer, looped if dim <= _LOOPED_DIM else cholesky)
     elif dim <= _TILED_DIM and count >= _FEWEST_LANES:
         size = _tile_size(count, dim * dim * operands[0].dtype.itemsize)
-        run = partial(_in_tiles, partial(_batch_inner, _looped), size)
+        run = partial(_in_tiles, partial(_batch_inner, looped), size)
     elif dim <= _LOOPED_DIM:
-        run = partial(_in_tiles, partial(_batch_outer, _looped), _FEWEST_LANES if dim <= SHORT else 1)
+        run = partial(_in_tiles, partial(_batch_outer, looped), _FEWEST_LANES if dim <= SHORT else 1)
     else:
         # One at a time: two batched LAPACK calls at once can each wait for ever on XLA's thread pool.
-        run = partial(_in_tiles, partial(_batch_outer, _cholesky), 1)
+        run = partial(_in_tiles, partial(_batch_outer, cholesky), 1)
     results = run(*(x.reshape(count, *x.shape[len(batch) :]) for x in operands))
     if platform == "cpu" and len(operands) == 3:
         # Every caller reads the condition. Tying all results to it stops XLA from pruning the loops behind

@@ -1,5 +1,6 @@
 """Inverse, solve and log-determinant from one factorisation, with closed-form derivatives of any order."""
 
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -9,7 +10,7 @@ from jaxtyping import Array, Bool, Float
 from . import elimination
 from .elementwise import diagonal, fold, symmetrise
 from .primitive import batched_primitive, broadcast_batch, varying_alike
-from .products import dot, matvec, sandwich
+from .products import dot, matmul, matvec, sandwich
 
 
 class Inverse(NamedTuple):
@@ -22,34 +23,40 @@ class Inverse(NamedTuple):
     condition: Float[Array, "*batch"]
     solution: Float[Array, "*batch d"]  # A⁻¹b
     quadratic: Float[Array, "*batch"]  # bᵀA⁻¹b
+    root: Float[Array, "*batch d d"] | None = None  # upper triangular U with UUᵀ = A⁻¹, if asked for
 
 
-_eliminate = batched_primitive("invert", elimination.schedule, elimination.shapes)
+_ELIMINATE = {
+    root: batched_primitive(name, partial(elimination.schedule, root=root), partial(elimination.shapes, root=root))
+    for root, name in ((False, "invert"), (True, "invert_with_root"))
+}
 
 
 def invert(
     matrix: Float[Array, "*#batch d d"],
     vector: Float[Array, "*#batch d"] | None = None,
     keep: Bool[Array, "*#batch d"] | None = None,
+    root: bool = False,
 ) -> Inverse:
     """Invert the symmetric part of `matrix`, and solve for `vector` if there is one.
 
-    With `keep`, only those rows and columns are inverted, and the rest of the result is zero.
+    With `keep`, only those rows and columns are inverted, and the rest of the result is zero. `root` needs a
+    vector, and no `keep`.
     """
     vectors = () if vector is None else (vector,)
     kept = jnp.ones(matrix.shape[-1], bool) if keep is None else keep
     batch = jnp.broadcast_shapes(matrix.shape[:-2], *(x.shape[:-1] for x in (kept, *vectors)))
     kept, *vectors = (broadcast_batch(x, batch, 1) for x in (kept, *vectors))
     inverse, entries, logdet, condition, *solved = _invert(
-        *varying_alike(broadcast_batch(matrix, batch, 2), kept, *vectors)
+        root, *varying_alike(broadcast_batch(matrix, batch, 2), kept, *vectors)
     )
     return Inverse(inverse, entries, logdet, condition, *(solved or (jnp.zeros_like(entries), jnp.zeros_like(logdet))))
 
 
-@jax.custom_jvp
-def _invert(matrix: Array, keep: Array, *vector: Array) -> list[Array]:
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _invert(root: bool, matrix: Array, keep: Array, *vector: Array) -> list[Array]:
     if matrix.shape[-1] > 1:
-        return _eliminate.bind(matrix, keep, *vector)
+        return _ELIMINATE[root].bind(matrix, keep, *vector)
     keep = keep.astype(matrix.dtype)
     entry = matrix[..., 0, 0] * keep[..., 0] + (1 - keep[..., 0])
     good = (entry >= jnp.finfo(entry.dtype).tiny) & (entry < jnp.inf)
@@ -62,12 +69,12 @@ def _invert(matrix: Array, keep: Array, *vector: Array) -> list[Array]:
     ]
     for b in vector:
         results += [inverse[..., None] * b, inverse * b[..., 0] * b[..., 0]]
-    return results
+    return results + [jnp.sqrt(results[0])] * root
 
 
 @_invert.defjvp
-def _invert_jvp(primals: tuple, tangents: tuple) -> tuple[list[Array], list[Array]]:
-    results = inverse, _, _, condition, *solved = _invert(*primals)
+def _invert_jvp(root: bool, primals: tuple, tangents: tuple) -> tuple[list[Array], list[Array]]:
+    results = inverse, _, _, condition, *solved = _invert(root, *primals)
     d_matrix, _, *d_vector = tangents
     d_logdet = (inverse * d_matrix).sum((-2, -1))
     d_inverse = -sandwich(inverse, d_matrix)
@@ -75,6 +82,11 @@ def _invert_jvp(primals: tuple, tangents: tuple) -> tuple[list[Array], list[Arra
     if solved:
         x, moved = solved[0], matvec(symmetrise(d_matrix), solved[0])
         d_results += [matvec(inverse, d_vector[0] - moved), dot(x, 2 * d_vector[0] - moved)]
+    if root:
+        upper, dim = solved[2], inverse.shape[-1]
+        half = jnp.tri(dim, dtype=upper.dtype).T - 0.5 * jnp.eye(dim, dtype=upper.dtype)
+        whitened = matmul(upper.mT, matmul(symmetrise(d_matrix), upper))
+        d_results += [-matmul(upper, whitened * broadcast_batch(half, upper.shape[:-2], 2))]
     return results, d_results
 
 

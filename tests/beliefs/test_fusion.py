@@ -3,8 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import answers, assert_close, covariances, dense_posterior
-from jax.test_util import check_grads
+from helpers import answers, assert_close, assert_derivatives, covariances, dense_posterior
 
 import jaxgauss as jg
 
@@ -87,7 +86,7 @@ def test_derivatives_match_finite_differences(rng, noise):
             belief.log_value(shift[1]),
         )
 
-    check_grads(fused, (jnp.asarray(rng.normal(size=z.shape)), jnp.asarray(root)), 2, eps=1e-6, atol=1e-4, rtol=1e-4)
+    assert_derivatives(fused, rng.normal(size=z.shape), root)
 
 
 def test_a_scan_of_products_is_fuse(rng):

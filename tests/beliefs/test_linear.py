@@ -2,8 +2,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import answers, assert_close, covariances, dense_posterior
-from jax.test_util import check_grads
+from helpers import answers, assert_close, assert_derivatives, covariances, dense_posterior
 from scipy import stats
 
 import jaxgauss as jg
@@ -65,7 +64,7 @@ def test_derivatives_match_finite_differences(rng):
         rng.normal(size=3),
         rng.normal(size=4),
     ]
-    check_grads(posterior, tuple(map(jnp.asarray, parts)), 2, eps=1e-6, atol=1e-4, rtol=1e-4)
+    assert_derivatives(posterior, *parts)
 
 
 def test_a_model_from_vmap_is_a_batch(rng):

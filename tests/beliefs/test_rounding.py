@@ -11,6 +11,8 @@ from scipy import stats
 
 import jaxgauss as jg
 
+pytestmark = pytest.mark.optimised
+
 
 def assert_right_or_refused(got, want):
     """Returns the share of members that were answered in full."""

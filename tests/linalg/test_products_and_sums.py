@@ -10,6 +10,8 @@ from numpy.testing import assert_allclose
 
 from jaxgauss import _linalg as la
 
+pytestmark = pytest.mark.optimised
+
 
 @pytest.mark.parametrize(
     ("left", "right"),

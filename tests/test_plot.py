@@ -1,0 +1,45 @@
+import numpy as np
+import pytest
+from matplotlib.figure import Figure
+from numpy.testing import assert_allclose
+from scipy import stats
+
+import jaxgauss as jg
+from jaxgauss import plot
+
+
+@pytest.fixture
+def ax():
+    axes = Figure().subplots()
+    yield axes
+    axes.figure.draw_without_rendering()  # fails if a label was read as mathematics
+
+
+def test_density(ax):
+    parts = jg.Gaussian.from_moments([[0, -1], [0, 50]], std=[[1, 2], [1, 0.01]])
+    for belief in (parts, jg.Mixture(parts), jg.Dirac([0, 3]), jg.Samples([[0, 1], [0, 2]])):
+        assert plot.density(belief, ax, index=1, label=r"$\bad$") is ax
+    x, y = ax.lines[0].get_data()
+    assert_allclose(y, stats.norm(-1, 2).pdf(x))
+    assert_allclose(ax.lines[2].get_ydata().max(), 0.5 * stats.norm(0, 0.01).pdf(0))
+    assert len(ax.legend().get_texts()) == 4
+
+
+def test_ellipses_are_level_sets_in_one_collection(ax, rng):
+    beliefs = jg.Gaussian.from_moments(rng.normal(size=(3000, 3)), cov=[[4, 0, 1.9], [0, 1, 0], [1.9, 0, 1]])
+    assert plot.ellipses(beliefs, ax, prob=0.9, index=[2, 0], color="red", lw=1) is ax
+    (collection,) = ax.collections
+    outline = collection.get_paths()[17].vertices
+    assert len(collection.get_paths()) == 3000
+    assert_allclose(beliefs[17].marginal([2, 0]).mahalanobis_sq(outline), stats.chi2.ppf(0.9, 2))
+    with pytest.raises(jg.BeliefError, match="improper"):
+        plot.ellipses(jg.Gaussian.flat(2), ax)
+
+
+def test_calibration(ax, rng):
+    names = [r"$\bad$", "_b", "c"]
+    result = jg.calibrate(rng.normal(size=(300, 1)) + rng.normal(size=(300, 3)), sensor=names)
+    assert plot.calibration(result, ax) is ax
+    assert [label.get_text() for label in ax.get_yticklabels()] == names
+    bars = np.array(ax.collections[0].get_segments())[:, :, 0]
+    assert_allclose(bars, result.var[:, None] + 1.959964 * result.var_se[:, None] * [-1, 1], rtol=1e-6)
