@@ -21,7 +21,7 @@ def ours(z, cov):
     return fused.mean, fused.cov, fused.log_evidence
 
 
-def _whiten(matrix):
+def whiten(matrix):
     """One factorisation and one triangular solve give the inverse and the log-determinant."""
     root = jnp.linalg.cholesky(matrix)
     white = solve_triangular(root, jnp.broadcast_to(jnp.eye(root.shape[-1]), root.shape), lower=True)
@@ -29,8 +29,8 @@ def _whiten(matrix):
 
 
 def plain(z, cov):
-    white, precision, half_logdet = _whiten(cov)
-    _, fused_cov, fused_half_logdet = _whiten(precision.sum(-3))
+    white, precision, half_logdet = whiten(cov)
+    _, fused_cov, fused_half_logdet = whiten(precision.sum(-3))
     mean = einsum("...ij,...j->...i", fused_cov, einsum("...kij,...kj->...i", precision, z))
     residual = einsum("...kij,...kj->...ki", white, z - mean[..., None, :])
     constant = 0.5 * (z.shape[-2] - 1) * z.shape[-1] * LOG_2PI
@@ -38,7 +38,7 @@ def plain(z, cov):
     return mean, jnp.broadcast_to(fused_cov, (*mean.shape, z.shape[-1])), evidence
 
 
-def _readings(dim, targets, sensors=8):
+def readings(dim, targets, sensors=8):
     rng = np.random.default_rng(dim)
     root = rng.standard_normal((int(targets), sensors, dim, dim), np.float32)
     cov = root @ root.swapaxes(-1, -2) / dim + np.eye(dim, dtype=np.float32)
@@ -46,11 +46,11 @@ def _readings(dim, targets, sensors=8):
 
 
 def forward(dim, scale, targets=8192, sensors=8, wrap=lambda f: f):
-    return Case(wrap(ours), plain, _readings(dim, targets * scale, sensors))
+    return Case(wrap(ours), plain, readings(dim, targets * scale, sensors))
 
 
 def shared(dim, scale):
-    z, cov = _readings(dim, 8192 * scale)
+    z, cov = readings(dim, 8192 * scale)
     return Case(ours, plain, (z, cov[0]))
 
 
@@ -59,7 +59,7 @@ def gradient(dim, scale, targets=8192):
         return fuse(z, jnp.exp(log_var)[:, None, None] * cov)[2].sum()
 
     sides = (jax.value_and_grad(partial(evidence, fuse)) for fuse in (ours, plain))
-    return Case(*sides, (jnp.linspace(-0.5, 0.5, 8), *_readings(dim, targets * scale)))
+    return Case(*sides, (jnp.linspace(-0.5, 0.5, 8), *readings(dim, targets * scale)))
 
 
 def scalars(scale, targets=8192, sensors=8):
@@ -82,7 +82,7 @@ def scalars(scale, targets=8192, sensors=8):
 
 
 def ragged(dim, scale):
-    z, cov = (x.reshape(-1, *x.shape[2:]) for x in _readings(dim, 8192 * scale))
+    z, cov = (x.reshape(-1, *x.shape[2:]) for x in readings(dim, 8192 * scale))
     groups = len(z) // 8
     ids = jnp.asarray(np.r_[np.arange(groups), np.random.default_rng(0).integers(0, groups, len(z) - groups)])
 
@@ -92,8 +92,8 @@ def ragged(dim, scale):
 
     def segment_sums(z, cov, ids):
         total = partial(jax.ops.segment_sum, segment_ids=ids, num_segments=groups)
-        white, precision, half_logdet = _whiten(cov)
-        _, fused_cov, fused_half_logdet = _whiten(total(precision))
+        white, precision, half_logdet = whiten(cov)
+        _, fused_cov, fused_half_logdet = whiten(total(precision))
         mean = einsum("nij,nj->ni", fused_cov, total(einsum("nij,nj->ni", precision, z)))
         misfit = (einsum("nij,nj->ni", white, z - mean[ids]) ** 2).sum(1) + dim * LOG_2PI
         return mean, fused_cov, 0.5 * dim * LOG_2PI - total(0.5 * misfit + half_logdet) - fused_half_logdet

@@ -12,7 +12,7 @@ from .. import _linalg as la
 from .form import Form, Rounding, broadcast, error_growth, rescale
 from .indexing import others, pick
 from .noise import VARIANCE_TOLERANCE
-from .readout import log_volume, step_to, variance_error
+from .readout import log_volume, step_to, variance_error, within
 from .refusal import Fault, flag, of_shape, worst
 
 Index = tuple[int, ...]
@@ -56,7 +56,7 @@ def marginal(form: Form, index: Index) -> tuple[Form, Array]:
         return restrict(form, index), jnp.zeros_like(form.fault)
     block = restrict(form, rest)
     whole = la.invert(block.precision, block.slope)
-    proper = variance_error(block.rounding.curvature, whole) <= VARIANCE_TOLERANCE
+    proper = within(variance_error(block.rounding.curvature, whole))
     inverse, count, fault = lax.cond(
         la.everywhere(proper | (of_shape(form.fault) != 0)),
         lambda: (whole, jnp.full_like(form.fault, len(rest)), jnp.zeros_like(form.fault)),

@@ -50,6 +50,8 @@ def _take(form: Form, positions: list[Array], pattern: tuple) -> Form:
 
     def leaf(x: Array, fill: int = 0) -> Array:
         trailing = (slice(None),) * (x.ndim - form.fault.ndim) if ... in pattern else ()
+        if not positions:  # a slice, which needs no gather
+            return x[index + trailing]
         return jnp.asarray(x).at[index + trailing].get(mode="fill", fill_value=fill)
 
     return jax.tree.map(leaf, form)._replace(fault=leaf(form.fault, int(Fault.BAD_INDEX)))

@@ -16,7 +16,7 @@ from .arrays import Data, Inputs, common_batch, require_dim, require_last_axis
 from .construct import finite, observation
 from .form import Form, add_at, broadcast, fresh
 from .gaussian import Gaussian, accept, wrap
-from .noise import Noise, named_noise
+from .noise import Noise, Weight, named_noise, worth_sharing
 from .predict import predict
 from .refusal import BeliefError, Checkable, refuse, worst
 
@@ -168,14 +168,13 @@ def _observe(model: LinearGaussian, y: Array, y_lost: Array | None, near: Array,
     matrix = affine.parts.matrix
     near, bad_near = finite(full(lax.stop_gradient(near)))
     weight = noise.weight(observed)
-    weighted = weight.times(matrix)
-    precision = la.symmetrise(la.gram(matrix, weighted))
+    precision = _information(matrix, noise, weight, observed)
 
     def residual_and_slope(x: Array) -> tuple[Array, Array]:
         expected, rest = affine.at(x)
         residual = (full(y) - expected) - (rest if y_lost is None else rest - full(y_lost))
         residual = jnp.where(jnp.broadcast_to(observed, residual.shape), residual, 0)
-        return residual, la.gram(weighted, residual[..., None])[..., 0]
+        return residual, la.gram(matrix, weight.times(residual[..., None]))[..., 0]
 
     def joint_slope(x: Array) -> Array:
         slope = residual_and_slope(x)[1]
@@ -196,11 +195,26 @@ def _observe(model: LinearGaussian, y: Array, y_lost: Array | None, near: Array,
     return fresh(anchor, scale, slope, precision, fault, size, misfit_size)
 
 
+def _information(matrix: Array, noise: Noise, weight: Weight, observed: Array) -> Array:
+    """HᵀR⁻¹H. Many readings of one model share it, unless some have gaps."""
+
+    def of(weight: Weight) -> Array:
+        return la.symmetrise(la.gram(matrix, weight.times(matrix)))
+
+    batch = jnp.broadcast_shapes(matrix.shape[:-2], observed.shape[:-1])
+    if not worth_sharing(batch, matrix.shape[:-2]):
+        return of(weight)
+    shared = of(noise.weight())
+    return lax.cond(
+        la.everywhere(observed), lambda: la.broadcast_batch(shared, batch, 2), jax.checkpoint(lambda: of(weight))
+    )
+
+
 def _approach_mode(slope_at: Callable[[Array], Array], precision: Array, start: Array) -> Array:
     """Two damped Newton steps. Any anchor gives the same function, so the damping biases nothing."""
     precision = lax.stop_gradient(precision)
     entries = la.diagonal(precision)
-    damping = jnp.where(entries > 0, 8 * start.shape[-1] * jnp.finfo(start.dtype).eps * entries, 1)
+    damping = jnp.where(entries > 0, start.shape[-1] * float(jnp.finfo(start.dtype).eps) ** 0.8 * entries, 1)
     inverse = la.invert(precision + la.diagonal_matrix(damping))
     gain = jnp.where(jnp.isfinite(inverse.condition)[..., None, None], inverse.matrix, 0)
 

@@ -26,6 +26,10 @@ def named_noise(cov: Data, var: Data, std: Data, optional: bool = False) -> dict
     return given
 
 
+def worth_sharing(members: tuple[int, ...], distinct: tuple[int, ...]) -> bool:
+    return math.prod(members) >= max(_WORTH_SHARING, 2 * math.prod(distinct))
+
+
 class Weight(NamedTuple):
     """The inverse of the noise over the observed entries, and zero elsewhere."""
 
@@ -97,8 +101,7 @@ class Noise(eqx.Module):
             return Noise(self.value[..., 0], "var").weight(observed)
         if observed is None:
             return _dense_weight(self.value, None)
-        members = math.prod(jnp.broadcast_shapes(observed.shape[:-1], self.batch_shape))
-        if members < max(_WORTH_SHARING, 2 * math.prod(self.batch_shape)):
+        if not worth_sharing(jnp.broadcast_shapes(observed.shape[:-1], self.batch_shape), self.batch_shape):
             return _dense_weight(self.value, observed)
         return _shared_weight(self.value, observed)
 

@@ -19,8 +19,8 @@ from . import blocks
 from .affine import PreciseAffine
 from .arrays import common_batch, require_dim
 from .form import Form, Rounding, broadcast, error_growth, map_leaves, rescale
-from .noise import LOG_2PI, VARIANCE_TOLERANCE, Noise
-from .readout import log_volume, variance_error
+from .noise import LOG_2PI, Noise
+from .readout import log_volume, variance_error, within
 from .refusal import Fault, flag, of_shape, worst
 
 
@@ -42,7 +42,7 @@ def _spread(matrix: Array, noise: Array, inverse: la.Inverse) -> _Spread:
 def _through(
     form: Form, affine: PreciseAffine, inverse: la.Inverse, count: int | Array, spread: _Spread
 ) -> tuple[Form, Array]:
-    """The form over y, with the coordinates outside `inverse` held at the anchor; and whether it exists."""
+    """The form over y, with the coordinates outside `inverse` held at the anchor; and its variance error."""
     value, rest = affine.at(form.anchor)
     anchor, rest = la.two_sum(value, rest + la.matvec(affine.parts.matrix, inverse.solution))
     weight = la.invert(la.symmetrise(spread.cov), rest)
@@ -61,7 +61,7 @@ def _through(
     result = form._replace(
         anchor=anchor, slope=weight.solution, precision=weight.matrix, rounding=lax.stop_gradient(rounding)
     )
-    return rescale(result, rise, form.fault), variance_error(spread.size, weight) <= VARIANCE_TOLERANCE
+    return rescale(result, rise, form.fault), variance_error(spread.size, weight)
 
 
 @partial(jax.jit, static_argnums=3)
@@ -74,15 +74,15 @@ def predict(form: Form, affine: PreciseAffine, noise: Noise | None, dtype: np.dt
     form = form._replace(fault=worst(form.fault, fault, *([] if noise is None else [noise.fault().astype(dtype)])))
 
     inverse = la.invert(form.precision, form.slope)
-    direct, exists = _through(form, affine, inverse, dim, _spread(affine.parts.matrix, noise_cov, inverse))
-    done = (exists & (variance_error(form.rounding.curvature, inverse) <= VARIANCE_TOLERANCE)) | (
-        of_shape(form.fault) != 0
-    )
+    direct, error = _through(form, affine, inverse, dim, _spread(affine.parts.matrix, noise_cov, inverse))
+    proper = within(variance_error(form.rounding.curvature, inverse))
+    done = (proper & within(error, 10 * float(jnp.finfo(dtype).eps) ** 0.5)) | (of_shape(form.fault) != 0)
 
     def mixed() -> tuple[Form, Array]:
         result, fault = _carrying_unknowns(form, affine, noise_cov)
-        choose = map_leaves(lambda rank, a, b: jnp.where(done.reshape(done.shape + (1,) * rank), a, b), direct, result)
-        return choose, jnp.where(done, 0, fault)
+        stay = done | (proper & within(error) & (fault != 0))
+        chosen = map_leaves(lambda rank, a, b: jnp.where(stay.reshape(stay.shape + (1,) * rank), a, b), direct, result)
+        return chosen, jnp.where(stay, 0, fault)
 
     return lax.cond(la.everywhere(done), lambda: (direct, jnp.zeros_like(form.fault)), jax.checkpoint(mixed))
 
@@ -119,10 +119,16 @@ def _carrying_unknowns(form: Form, affine: PreciseAffine, noise: Array) -> tuple
     reach = jnp.where(reach * reach > 16 * blur, reach, 0)  # a residue is not a dependence
 
     # The covariance of y may be singular along `reach`. Any variance D can be moved from u into it, by undoing a
-    # convolution of u's own potential; the one chosen is of a size with the rest.
+    # convolution of u's own potential; the one chosen is the largest that dominates at most one entry of y.
     squares = lax.stop_gradient(reach * reach)
     unit = jnp.where(spread.size > 0, spread.size, la.fold(jnp.add, squares))
-    stiffness = la.fold(jnp.add, squares / jnp.where(unit > 0, unit, 1)[..., None], -2)
+    ratios = squares / jnp.where(unit > 0, unit, 1)[..., None]
+    top = la.fold(jnp.maximum, ratios, -2)
+    is_top = lax.broadcasted_iota(jnp.int32, ratios.shape, ratios.ndim - 2) == ratios.argmax(-2, keepdims=True).astype(
+        jnp.int32
+    )
+    stiffness = la.fold(jnp.add, jnp.where(is_top, 0, ratios), -2)
+    stiffness = jnp.where(stiffness > eps**2 * top, stiffness, top)
     stiffness = lax.stop_gradient(
         jnp.maximum(stiffness, 2 * la.fold(jnp.add, 1 - kept)[..., None] * jnp.abs(la.diagonal(own)))
     )
@@ -132,7 +138,7 @@ def _carrying_unknowns(form: Form, affine: PreciseAffine, noise: Array) -> tuple
     rise = -0.5 * (undo.quadratic + undo.logdet - la.fold(jnp.add, jnp.log(stiffness)) + count * LOG_2PI)
     moved = la.matmul(reach / stiffness[..., None, :], reach.mT)
     spread = _Spread(spread.cross, spread.cov + moved, spread.size + lax.stop_gradient(la.diagonal(moved)))
-    given, exists = _through(form, affine, inverse, count, spread)
+    given, error = _through(form, affine, inverse, count, spread)
 
     # The joint form over (y, u). Kept coordinates stand in it as standard normals, which `rise` allows for.
     join = partial(jnp.concatenate, axis=-1)
@@ -151,6 +157,6 @@ def _carrying_unknowns(form: Form, affine: PreciseAffine, noise: Array) -> tuple
     )
     found, found_count, fault = blocks.invert_pinned(joint, tuple(range(rows, rows + dim)), jnp.zeros(batch, bool))
     unusable = ~(jnp.isfinite(undo.condition) & jnp.isfinite(inverse.condition))
-    fault = worst(fault, flag(unusable, Fault.DIVERGENT, dtype), flag(~exists, Fault.INFINITE_PRECISION, dtype))
+    fault = worst(fault, flag(unusable, Fault.DIVERGENT, dtype), flag(~within(error), Fault.INFINITE_PRECISION, dtype))
     result = blocks.integrate(joint, tuple(range(rows)), found, found_count, fault)
     return rescale(result, rise, fault), of_shape(fault)

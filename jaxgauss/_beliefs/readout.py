@@ -36,12 +36,20 @@ def variance_error(curvature: Array, inverse: la.Inverse) -> Float[Array, "*batc
     return jnp.where(jnp.isfinite(inverse.condition), error, jnp.inf)
 
 
+def within(error: Array, tolerance: float = VARIANCE_TOLERANCE) -> Array:
+    """Whether the `variance_error` of a whole inverse is tolerable.
+
+    It is zero only for a failed one: XLA may compute a residue twice, and get a different sign for `condition`.
+    """
+    return (error > 0) & (error <= tolerance)
+
+
 def solve(form: Form, root: bool = False) -> Solved:
     """Factor the precision, and judge it against the size of all that was added to make it."""
     inverse, dtype = la.invert(form.precision, form.slope, root=root), form.scale.dtype
     error = variance_error(form.rounding.curvature, inverse)
     level = form.rounding.level + la.pairwise_sum(error_growth(form, inverse.solution), -1)
-    fault = worst(of_shape(form.fault), flag(~(error <= VARIANCE_TOLERANCE), Fault.IMPROPER, dtype))
+    fault = worst(of_shape(form.fault), flag(~within(error), Fault.IMPROPER, dtype))
     return Solved(inverse, error, jnp.finfo(dtype).eps * level, fault)
 
 
@@ -53,8 +61,8 @@ def mean_error(solved: Solved) -> Float[Array, "*batch"]:
 def mean_fault(form: Form, solved: Solved) -> Float[Array, "*batch"]:
     spacing = jnp.finfo(form.scale.dtype).eps * jnp.abs(form.anchor + solved.inverse.solution)
     excess = (mean_error(solved) - MEAN_TOLERANCE)[..., None] * jnp.sqrt(solved.inverse.diagonal)
-    within = la.fold(jnp.logical_and, excess <= _MEAN_SPACINGS * spacing)
-    return worst(solved.fault, flag(~within, Fault.ROUNDED_MEAN, spacing.dtype))
+    close = la.fold(jnp.logical_and, excess <= _MEAN_SPACINGS * spacing)
+    return worst(solved.fault, flag(~close, Fault.ROUNDED_MEAN, spacing.dtype))
 
 
 def offset_fault(solved: Solved) -> Float[Array, "*batch"]:

@@ -113,7 +113,7 @@ def _invert(eliminate: Eliminate, root: bool, a: Array, keep: Array, *vector: Ar
     asymmetric = (skew * unscale[:, :, None]) * (skew * unscale[:, None]) > asymmetry_tolerance(dtype) ** 2
     a = jnp.where(asymmetric, jnp.nan, 0.5 * (a + a.swapaxes(1, 2)))
     a = a * (keep[:, :, None] * keep[:, None]) + eye * (1 - keep[:, None])
-    for b in vector:
+    for b in (b * keep for b in vector):
         corner = jnp.pad(b, ((0, 0), (0, 1), (0, 0)))
         a = jnp.concatenate([jnp.concatenate([a, b[:, :, None]], 2), corner[:, None]], 1)
     a, logdet, done = eliminate(a, scale)
@@ -188,7 +188,7 @@ def schedule(*operands: Array, platform: str, devices: int, root: bool = False) 
         # One at a time: two batched LAPACK calls at once can each wait for ever on XLA's thread pool.
         run = partial(_in_tiles, partial(_batch_outer, cholesky), 1)
     results = run(*(x.reshape(count, *x.shape[len(batch) :]) for x in operands))
-    if platform == "cpu" and len(operands) == 3:
+    if platform == "cpu" and len(operands) == 3 and not root:
         # Every caller reads the condition. Tying all results to it stops XLA from pruning the loops behind
         # a mean, a covariance and an evidence differently, so it sees that they are one.
         results[3] += sum(0 * x[(slice(None),) + (0,) * (x.ndim - 1)] for x in results[:3] + results[4:])

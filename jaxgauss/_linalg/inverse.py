@@ -58,15 +58,11 @@ def _invert(root: bool, matrix: Array, keep: Array, *vector: Array) -> list[Arra
     if matrix.shape[-1] > 1:
         return _ELIMINATE[root].bind(matrix, keep, *vector)
     keep = keep.astype(matrix.dtype)
-    entry = matrix[..., 0, 0] * keep[..., 0] + (1 - keep[..., 0])
-    good = (entry >= jnp.finfo(entry.dtype).tiny) & (entry < jnp.inf)
-    inverse = jnp.where(good, keep[..., 0] / entry, 0)
-    results = [
-        inverse[..., None, None],
-        inverse[..., None],
-        jnp.log(jnp.where(good, entry, 1)),
-        jnp.where(good, keep[..., 0], jnp.inf),
-    ]
+    # All comes from one quotient. XLA would compute the entry afresh for each use, and a residue's sign could differ.
+    quotient = 1 / (matrix[..., 0, 0] * keep[..., 0] + (1 - keep[..., 0]))
+    good = (quotient >= jnp.finfo(quotient.dtype).tiny) & (quotient < jnp.inf)
+    inverse, logdet = jnp.where(good, keep[..., 0] * quotient, 0), -jnp.log(jnp.where(good, quotient, 1))
+    results = [inverse[..., None, None], inverse[..., None], logdet, jnp.where(good, keep[..., 0], jnp.inf)]
     for b in vector:
         results += [inverse[..., None] * b, inverse * b[..., 0] * b[..., 0]]
     return results + [jnp.sqrt(results[0])] * root

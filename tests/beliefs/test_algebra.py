@@ -137,7 +137,7 @@ def test_bad_indexes():
         (ValueError, r"value must have shape \(\.\.\., 2\)", lambda: belief.condition([0, 1], [0, 0, 0])),
         (ValueError, "share no", lambda: belief.mutual_information([0], [0, 1])),
         (jg.BeliefError, "NaN", lambda: belief.condition([0], [np.nan])),
-        (TypeError, "static", lambda: jax.jit(belief.marginal)(jnp.array([0]))),
+        (TypeError, "static", lambda: jax.jit(lambda index: belief.marginal(index))(jnp.array([0]))),
     ]:
         with pytest.raises(error, match=message):
             call()

@@ -22,7 +22,7 @@ def dense(a, b):
 )
 def test_every_cpu_schedule_matches_numpy(dtype, rng, dim, batch):
     a, b = covariances(rng, batch, dim), rng.normal(size=(*batch, dim))
-    assert_close(jax.jit(la.invert)(a.astype(dtype), b.astype(dtype)), dense(a, b), dtype)
+    assert_close(jax.jit(la.invert)(a.astype(dtype), b.astype(dtype))[:6], dense(a, b), dtype)
 
 
 @pytest.mark.parametrize(("platform", "devices", "dim"), [("accelerator", 1, 5), ("accelerator", 1, 20), ("cpu", 2, 5)])
@@ -30,9 +30,9 @@ def test_the_other_schedules_match_numpy_and_flag_bad_members(dtype, rng, platfo
     a, b = covariances(rng, (4,), dim), rng.normal(size=(4, dim))
     want = dense(a[:3], b[:3])
     a[3, 2, 2] = -1
-    run = jax.jit(lambda *x: elimination.schedule(*x, platform=platform, devices=devices))
+    run = jax.jit(lambda *x: elimination.schedule(*x, platform=platform, devices=devices, root=True))
     got = run(a.astype(dtype), np.ones(b.shape, bool), b.astype(dtype))
-    assert_close([x[:3] for x in got], want, dtype)
+    assert_close([x[:3] for x in (*got[:6], got[6] @ got[6].mT)], (*want, want[0]), dtype)
     assert got[3][3] == np.inf and np.isfinite(got[0]).all()
 
 
@@ -49,14 +49,16 @@ def test_a_mask_inverts_the_kept_block(rng):
     got, block = la.invert(jnp.asarray(a), keep=jnp.asarray(keep)), np.ix_(keep, keep)
     assert_close([got.matrix[block], got.logdet], [np.linalg.inv(a[block]), np.linalg.slogdet(a[block])[1]])
     assert not got.matrix[1].any()
+    solved = la.invert(jnp.asarray(a), jnp.ones(4), jnp.asarray(keep))
+    assert_close([solved.quadratic], [np.linalg.inv(a[block]).sum()])
 
 
 @pytest.mark.parametrize(("dim", "order"), [(1, 3), (3, 2)])
 def test_derivatives_match_finite_differences(rng, dim, order):
     @jax.jit
     def parts(root, b):
-        got = la.invert(la.matmul(root, root.mT), b)
-        return got.matrix, got.diagonal, got.logdet, got.solution, got.quadratic
+        got = la.invert(la.matmul(root, root.mT), b, root=True)
+        return got.root, got.matrix, got.diagonal, got.logdet, got.solution, got.quadratic
 
     check_grads(
         parts,
