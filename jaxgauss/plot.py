@@ -115,7 +115,8 @@ def calibration(
     dim = values.shape[1]
     heights = rows[:, None] + 0.5 * (np.arange(dim) - (dim - 1) / 2) / dim
     for k in range(dim):
-        options = {"fmt": "o", "capsize": 3} | ({"label": f"coordinate {k}"} if dim > 1 else {}) | _plain(style)
+        options: dict[str, Any] = {"fmt": "o", "capsize": 3, "label": f"coordinate {k}" if dim > 1 else None}
+        options |= _plain(style)
         known = np.isfinite(errors[:, k])
         ax.errorbar(values[known, k], heights[known, k], xerr=norm.ppf(0.5 + prob / 2) * errors[known, k], **options)
     zero = np.isnan(errors)

@@ -78,9 +78,9 @@ def others(index: tuple[int, ...], dim: int) -> tuple[int, ...]:
 def pick(x: Array, *indexes: tuple[int, ...]) -> Array:
     """Static coordinates along the last axes: a slice where they are evenly spaced, which costs nothing."""
     for axis, index in enumerate(indexes, x.ndim - len(indexes)):
-        stride = index[1] - index[0] if len(index) > 1 else 1
-        if stride > 0 and index == tuple(range(index[0], index[-1] + 1, stride)):
-            x = lax.slice_in_dim(x, index[0], index[-1] + 1, stride, axis)
+        first, last, stride = min(index), max(index), max(index[1] - index[0], 1) if len(index) > 1 else 1
+        if index == tuple(range(first, last + 1, stride)):
+            x = lax.slice_in_dim(x, first, last + 1, stride, axis)
         else:
             x = jnp.take(x, np.array(index, np.int32), axis, mode="clip", unique_indices=True)
     return x
