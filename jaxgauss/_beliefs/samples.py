@@ -37,7 +37,7 @@ class Samples(Belief):
     weight is NaN or +inf, or every weight is zero.
 
     >>> cells = jg.Samples(np.arange(4)[:, None]).reweight(np.log([0.6, 0.2, 0.6, 0.2]))
-    >>> np.round(cells.weights, 3).tolist(), round(float(np.exp(cells.log_evidence)), 3)
+    >>> [round(w, 3) for w in cells.weights.tolist()], round(float(np.exp(cells.log_evidence)), 3)
     ([0.375, 0.125, 0.375, 0.125], 0.4)
     """
 

@@ -22,6 +22,7 @@ from .parameters import Coordinates
 Scalar = Float[Array, ""]
 
 _FIRST_ROUND = 20  # steps; each round may be as long as all before it
+_DEEPEST = 8  # how far a logarithm may fall in one round; where it is level, a step could bury it for good
 _LOOKS = 40  # trial lengths along each direction of escape
 _NOISE = 16  # spacings of the loss that a change must exceed to be more than rounding
 
@@ -154,7 +155,8 @@ class Search:
     def _lbfgs_step(self, s: State) -> tuple[Walk, Vector, Scalar, Array]:
         def scaled(y: Vector) -> Scalar:
             value = self.loss(s.origin.x + s.scale * y) / s.unit
-            return jnp.where(jnp.isfinite(value), value, jnp.nan)  # the line search backs away from NaN
+            strayed = (self.coordinates.logarithmic & (s.scale * y < -_DEEPEST)).any()
+            return jnp.where(jnp.isfinite(value) & ~strayed, value, jnp.nan)  # the line search backs away from NaN
 
         y, value, grad, memory = s.walk
         update, memory = self.optimizer.update(grad, memory, y, value=value, grad=grad, value_fn=scaled)
@@ -182,7 +184,7 @@ class Search:
         lines = valleys(self.loss, at.x, jnp.where(s.active, s.scale, 0))
         lines /= jnp.maximum(jnp.abs(lines / reach[None]).max(1, keepdims=True), self.tiny)
         lengths = jnp.geomspace(self.eps**0.75, self.eps**-0.75, _LOOKS, dtype=at.x.dtype)
-        lengths = jnp.stack([lengths] * len(lines) + [1.5 * jnp.arange(_LOOKS, dtype=at.x.dtype)])
+        lengths = jnp.stack([lengths] * len(lines) + [2 * jnp.arange(_LOOKS, dtype=at.x.dtype)])
         lines = jnp.concatenate([lines, sunk.astype(at.x.dtype)[None]])
 
         def look(carry: tuple[Array, Point]) -> tuple[Array, Point]:

@@ -217,7 +217,8 @@ def test_sharp_sensors_among_large_numbers_are_not_zero(rng, gain, spread, std):
     result = jg.calibrate(spread * rng.normal(size=(2000, 1)) + std * rng.normal(size=(2000, 4)), gain=gain)
     assert result.converged and (np.abs(result.var - np.square(std)) < 4 * result.var_se).all()
     assert (np.abs(result.bias) <= 4 * result.bias_se).all() and (np.abs(result.gain - 1) <= 4 * result.gain_se).all()
-    assert_allclose(result.bias_se[1] / abs(result.gain[1]), np.hypot(*std[:2]) / 2000**0.5, rtol=0.1)
+    of_means = np.hypot(result.gain[1] * std[0], std[1]) / 2000**0.5
+    assert_allclose(result.bias_se[1], np.hypot(of_means, (result.prior_mean or 0) * result.gain_se[1]), rtol=0.1)
 
 
 def test_a_very_good_sensor_with_repeats_is_not_zero(rng):
