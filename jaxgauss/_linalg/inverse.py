@@ -1,10 +1,12 @@
 """Inverse, solve and log-determinant from one factorisation, with closed-form derivatives of any order."""
 
+from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.interpreters import ad
 from jaxtyping import Array, Bool, Float
 
 from . import elimination
@@ -84,6 +86,15 @@ def _invert_jvp(root: bool, primals: tuple, tangents: tuple) -> tuple[list[Array
         whitened = matmul(upper.mT, matmul(symmetrise(d_matrix), upper))
         d_results += [-matmul(upper, whitened * broadcast_batch(half, upper.shape[:-2], 2))]
     return results, d_results
+
+
+def _eliminate_jvp(root: bool, primals: Sequence[Array], tangents: Sequence[Array]) -> tuple[list[Array], list[Array]]:
+    return _invert_jvp(root, tuple(primals), tuple(map(ad.instantiate_zeros, tangents)))
+
+
+# Differentiating a scan can strip a custom_jvp from its body, so the primitives need the rule too.
+for _root, _primitive in _ELIMINATE.items():
+    ad.primitive_jvps[_primitive] = partial(_eliminate_jvp, _root)
 
 
 def cholesky(matrix: Float[Array, "*batch d d"]) -> Float[Array, "*batch d d"]:

@@ -78,21 +78,18 @@ def segment_sum(ids: Int[Array, " n"], groups: int) -> Callable[[Terms], Terms]:
         owner = jnp.zeros(size, ids.dtype).at[slot].max(owner)  # unused slots add zeros to group 0
     levels.append((owner, groups))
 
-    def total(x: Array) -> Array:
-        tree = lax.stop_gradient(x)
-        for slot, size in levels:
-            tree = jax.ops.segment_sum(tree, slot, size)
-        return _with_derivative_of_sum(tree, x, ids)
-
-    return lambda terms: jax.tree.map(total, terms)
+    slots, sizes = zip(*levels, strict=True)
+    return lambda terms: jax.tree.map(lambda x: _sum_by_levels(sizes, x, slots, ids), terms)
 
 
-@jax.custom_jvp
-def _with_derivative_of_sum(total: Array, x: Array, ids: Array) -> Array:
-    return total
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _sum_by_levels(sizes: tuple[int, ...], x: Array, slots: tuple[Array, ...], ids: Array) -> Array:
+    for slot, size in zip(slots, sizes, strict=True):
+        x = jax.ops.segment_sum(x, slot, size)
+    return x
 
 
-@_with_derivative_of_sum.defjvp
-def _segment_sum_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
-    total, _, ids = primals
-    return _with_derivative_of_sum(*primals), jax.ops.segment_sum(tangents[1], ids, len(total))
+@_sum_by_levels.defjvp
+def _sum_by_levels_jvp(sizes: tuple[int, ...], primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    # One level transposes to one gather.
+    return _sum_by_levels(sizes, *primals), jax.ops.segment_sum(tangents[0], primals[2], sizes[-1])

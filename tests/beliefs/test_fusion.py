@@ -89,6 +89,19 @@ def test_derivatives_match_finite_differences(rng, noise):
     assert_derivatives(fused, rng.normal(size=z.shape), root)
 
 
+def test_second_derivatives_through_a_scan(rng):
+    z = rng.normal(size=(2, 40, 2))
+
+    def evidence(root):
+        def step(total, z):
+            beliefs = jg.measurement(z * total, cov=total * root @ root.T)
+            return total + jg.fuse_by(beliefs, np.arange(40) % 2, 2).cov.sum(), None
+
+        return jax.lax.scan(step, 1.0, z)[0]
+
+    assert_derivatives(evidence, covariances(rng, (), 2))
+
+
 def test_a_scan_of_products_is_fuse(rng):
     z, cov = readings(rng, (30,), 2)
     last, every = jax.lax.scan(lambda b, m: (b * m,) * 2, jg.Gaussian.flat(2), jg.measurement(z, cov=cov))
