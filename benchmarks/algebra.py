@@ -39,7 +39,7 @@ def operations(dim):
         return mean + step, cov, log_value + 0.5 * ((slope * step).sum(-1) + mean.shape[-1] * LOG_2PI) - half
 
     def condition(mean, precision, half, x):
-        gap = x[:, :k] - mean[:, :k]
+        gap = x[..., :k] - mean[:, :k]
         log_value = half - 0.5 * ((gap * times(precision[:, :k, :k], gap)).sum(-1) + dim * LOG_2PI)
         return settle(mean[:, k:], precision[:, k:, k:], -times(precision[:, k:, :k], gap), log_value)
 
@@ -48,7 +48,7 @@ def operations(dim):
         white = solve_triangular(root, precision[:, k:, :k], lower=True)
         schur = precision[:, :k, :k] - einsum("nki,nkj->nij", white, white)
         return schur, half - half_logdet(root) - 0.5 * (
-            k * LOG_2PI + (times(schur, gap := x[:, :k] - mean[:, :k]) * gap).sum(-1)
+            k * LOG_2PI + (times(schur, gap := x[..., :k] - mean[:, :k]) * gap).sum(-1)
         )
 
     def predict(mean, precision, half, x):
@@ -59,7 +59,7 @@ def operations(dim):
         return result, times(result, times(square, mean))
 
     def update(mean, precision, half, x):
-        residual = x[:, :k] - times(wide, mean)
+        residual = x[..., :k] - times(wide, mean)
         log_value = half - 0.5 * ((residual**2).sum(-1) + (dim + k) * LOG_2PI)
         return settle(mean, precision + einsum("ki,kj->ij", wide, wide), times(wide.T, residual), log_value)
 
@@ -81,17 +81,17 @@ def operations(dim):
 
     def our_marginal(belief, x):
         part = belief.marginal(slice(k))
-        return part.precision, part.log_value(x[:, :k])
+        return part.precision, part.log_value(x[..., :k])
 
     def our_predict(belief, x):
         result = belief.predict(jg.LinearGaussian(square, var=1.0))
         return result.precision, result.info
 
     return {
-        "condition": (lambda b, x: moments(b.condition(slice(k), x[:, :k])), condition),
+        "condition": (lambda b, x: moments(b.condition(slice(k), x[..., :k])), condition),
         "marginal": (our_marginal, marginal),
         "predict": (our_predict, predict),
-        "update": (lambda b, x: moments(b.update(jg.LinearGaussian(wide, var=1.0), x[:, :k])), update),
+        "update": (lambda b, x: moments(b.update(jg.LinearGaussian(wide, var=1.0), x[..., :k])), update),
         "log_prob": (lambda b, x: b.log_prob(x), log_prob),
         "kl_divergence": (lambda b, x: jg.kl_divergence(b, b[::-1]), kl_divergence),
         "sample": (lambda b, x: b.sample(key), sample),

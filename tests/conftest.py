@@ -32,3 +32,10 @@ def _compiler_effort(request):
     """Compiling is most of the suite's time, so only modules about rounding get XLA's usual optimisation."""
     jax.clear_caches()
     jax.config.update("jax_disable_most_optimizations", not request.node.get_closest_marker("optimised"))
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _compile_once(tmp_path_factory):
+    """Modules and workers share what they compile."""
+    jax.config.update("jax_compilation_cache_dir", str(tmp_path_factory.getbasetemp().parent / "compiled"))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)

@@ -9,7 +9,7 @@ from jax import lax
 from jaxtyping import Array, Bool
 
 from .. import _linalg as la
-from .form import Form, Rounding, broadcast, error_growth, rescale
+from .form import Form, Rounding, broadcast, error_growth, memberwise, rescale
 from .indexing import others, pick
 from .noise import VARIANCE_TOLERANCE
 from .readout import log_volume, step_to, variance_error, within
@@ -51,6 +51,10 @@ def condition(form: Form, index: Index, value: Array, remainder: Array | None) -
 
 @partial(jax.jit, static_argnums=1)
 def marginal(form: Form, index: Index) -> tuple[Form, Array]:
+    return memberwise(partial(_marginal, index), form)
+
+
+def _marginal(index: Index, form: Form) -> tuple[Form, Array]:
     rest = others(index, form.anchor.shape[-1])
     if not rest:
         return restrict(form, index), jnp.zeros_like(form.fault)

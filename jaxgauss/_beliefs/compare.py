@@ -12,7 +12,7 @@ from .. import _linalg as la
 from .arrays import Data, Inputs, common_batch
 from .belief import form_of
 from .blocks import pinned
-from .form import Form, align, broadcast, error_growth, move, multiply, power
+from .form import Form, align, broadcast, error_growth, memberwise, move, multiply, power
 from .gaussian import Gaussian, wrap
 from .noise import VARIANCE_TOLERANCE
 from .readout import SCALE_TOLERANCE, Answer, offset_fault, solve
@@ -34,6 +34,10 @@ def kl_divergence(q: Gaussian, p: Gaussian) -> Float[Array, "*batch"]:
 
 @jax.jit
 def _kl_divergence(q: Form, p: Form) -> Answer:
+    return memberwise(_divergence, q, p)
+
+
+def _divergence(q: Form, p: Form) -> Answer:
     wide_q, wide_p = align(q, p)
     batch, dtype = wide_q.scale.shape, wide_q.scale.dtype
     of_q, of_p = (solve(broadcast(form, form.scale.shape, dtype)) for form in (q, p))  # each is factored once

@@ -12,8 +12,8 @@ it along exactly, as `Rounding`, and each answer is judged by its value where it
 A member built from bad input holds finite stand-ins and a fault code, so that `where` can drop it cleanly.
 """
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -23,6 +23,8 @@ from jaxtyping import Array, Float
 from .. import _linalg as la
 from .arrays import common_batch
 from .refusal import worst
+
+T = TypeVar("T")
 
 
 class Rounding(NamedTuple):
@@ -51,6 +53,15 @@ _RANKS = Form(1, 0, 0, 1, 2, Rounding(0, 1, 1), 0)  # pyright: ignore[reportArgu
 def map_leaves(f: Callable[..., Array], *forms: Form) -> Form:
     """Call `f(rank, *leaves)` for each leaf, where rank counts the axes that follow the batch."""
     return jax.tree.map(f, _RANKS, *forms)
+
+
+def memberwise(f: Callable[..., T], *args: Any, batches: Sequence[tuple[int, ...]] = (), dim: int = 0) -> T:
+    """`f(*args)` in tiles. The arguments are forms, then others with these `batches` and matrices up to `dim`."""
+    forms = args[: len(args) - len(batches)]
+    shapes = [form.scale.shape for form in forms]
+    if () in shapes and any([*shapes, *batches]):  # one form for the whole batch leaves no small matrices to tile
+        return f(*args)
+    return la.memberwise(f, max(dim, *(form.anchor.shape[-1] for form in forms)), *args, batches=[*shapes, *batches])
 
 
 def broadcast(form: Form, batch_shape: tuple[int, ...], dtype: Any) -> Form:

@@ -14,7 +14,7 @@ from .. import _linalg as la
 from .affine import Affine, PreciseAffine
 from .arrays import Data, Inputs, common_batch, require_dim, require_last_axis
 from .construct import finite, observation
-from .form import Form, add_at, broadcast, fresh
+from .form import Form, add_at, broadcast, fresh, memberwise
 from .gaussian import Gaussian, accept, wrap
 from .noise import Noise, Weight, named_noise, worth_sharing
 from .predict import predict
@@ -235,5 +235,11 @@ def _likelihood(model: LinearGaussian, y: Array, y_lost: Array | None, near: Arr
 
 @jax.jit
 def _update(model: LinearGaussian, y: Array, y_lost: Array | None, prior: Form) -> tuple[Form, Array]:
+    batches = [model.batch_shape, y.shape[:-1]]
+    return memberwise(_posterior, prior, model, (y, y_lost), batches=batches, dim=y.shape[-1])
+
+
+def _posterior(prior: Form, model: LinearGaussian, reading: tuple[Array, Array | None]) -> tuple[Form, Array]:
+    y, y_lost = reading
     likelihood = _observe(model, y, y_lost, prior.anchor, broadcast(prior, prior.scale.shape, y.dtype))
     return add_at(likelihood.anchor, broadcast(prior, likelihood.scale.shape, y.dtype), likelihood), likelihood.fault

@@ -247,4 +247,4 @@ def _sample(blend: Blend, key: Array, shape: tuple[int, ...]) -> Answer:
     positions = choose(which, parts.shares, shape)
     means = poison(parts.moments.anchor + parts.moments.offset, parts.fault)
     mean, root = (chosen(x, positions, blend.fault.ndim) for x in (means, parts.inverse.root))  # pyright: ignore[reportArgumentType]
-    return readout.draw(noise, mean, root, ()), parts.fault
+    return mean + la.matvec(root, jax.random.normal(noise, mean.shape, mean.dtype)), parts.fault

@@ -18,7 +18,7 @@ from .. import _linalg as la
 from . import blocks
 from .affine import PreciseAffine
 from .arrays import common_batch, require_dim
-from .form import Form, Rounding, broadcast, error_growth, map_leaves, rescale
+from .form import Form, Rounding, broadcast, error_growth, map_leaves, memberwise, rescale
 from .noise import LOG_2PI, Noise
 from .readout import log_volume, variance_error, within
 from .refusal import Fault, flag, of_shape, worst
@@ -66,8 +66,15 @@ def _through(
 
 @partial(jax.jit, static_argnums=3)
 def predict(form: Form, affine: PreciseAffine, noise: Noise | None, dtype: np.dtype) -> tuple[Form, Array]:
-    rows, dim = affine.parts.matrix.shape[-2:]
+    *batch, rows, _ = affine.parts.matrix.shape
     require_dim("the model's y", rows)
+    return memberwise(
+        lambda form, model: _predict(form, *model, dtype), form, (affine, noise), batches=[tuple(batch)], dim=rows
+    )
+
+
+def _predict(form: Form, affine: PreciseAffine, noise: Noise | None, dtype: np.dtype) -> tuple[Form, Array]:
+    rows, dim = affine.parts.matrix.shape[-2:]
     affine, fault = affine.usable(dtype)
     form = broadcast(form, common_batch(belief=form.scale.shape, model=fault.shape), dtype)
     noise_cov = jnp.zeros((rows, rows), dtype) if noise is None else noise.covariance().astype(dtype)

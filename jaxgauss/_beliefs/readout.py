@@ -11,7 +11,7 @@ from jaxtyping import Array, Float
 from .. import _linalg as la
 from .arrays import common_batch, require_last_axis
 from .construct import finite
-from .form import Form, broadcast, error_growth, move
+from .form import Form, broadcast, error_growth, memberwise, move
 from .noise import LOG_2PI, VARIANCE_TOLERANCE
 from .refusal import Fault, answer, flag, of_shape, worst
 
@@ -110,12 +110,6 @@ def value_at(form: Form, x: Array, remainder: Array | None) -> Logarithm:
     return Logarithm(moved.scale + moved.scale_tail, error, worst(moved.fault, fault))
 
 
-def draw(key: Array, mean: Array, root: Array, shape: tuple[int, ...]) -> Array:
-    """mean + root z, for standard normal z."""
-    z = jax.random.normal(key, shape + mean.shape, mean.dtype)
-    return jnp.broadcast_to(mean, z.shape) + la.matvec(root, z)
-
-
 @jax.jit
 def info(form: Form) -> Answer:
     return answer(form.slope + la.matvec(form.precision, form.anchor), of_shape(form.fault))
@@ -179,6 +173,11 @@ def entropy(form: Form) -> Answer:
 @partial(jax.jit, static_argnums=3)
 def score(form: Form, x: Array, remainder: Array | None, density: bool) -> Answer:
     """The squared Mahalanobis distance of x, or with `density` its log density."""
+    return memberwise(partial(_score, density), form, (x, remainder), batches=[x.shape[:-1]])
+
+
+def _score(density: bool, form: Form, point: tuple[Array, Array | None]) -> Answer:
+    x, remainder = point
     step, fault = step_to(form.anchor, x, remainder)
     form = broadcast(form, form.scale.shape, step.dtype)
     solved = solve(form)  # before broadcasting against x, so many points share one factorisation
@@ -191,6 +190,13 @@ def score(form: Form, x: Array, remainder: Array | None, density: bool) -> Answe
 
 @partial(jax.jit, static_argnums=2)
 def sample(form: Form, key: Array, shape: tuple[int, ...]) -> Answer:
+    z = jax.random.normal(key, shape + form.anchor.shape, form.scale.dtype)
+    if not shape:
+        return memberwise(_colour, form, z, batches=[form.scale.shape])
+    return _colour(form, z)
+
+
+def _colour(form: Form, z: Array) -> Answer:
     solved = solve(form, root=True)
     centre, fault = answer(form.anchor + solved.inverse.solution, mean_fault(form, solved))
-    return draw(key, centre, solved.inverse.root, shape), fault  # pyright: ignore[reportArgumentType]
+    return jnp.broadcast_to(centre, z.shape) + la.matvec(solved.inverse.root, z), fault  # pyright: ignore[reportArgumentType]

@@ -8,6 +8,7 @@ from .primitive import broadcast_batch
 from .products import dot, gram, matmul, matvec
 from .rank import independent
 from .sums import pairwise_sum, segment_sum, two_sum
+from .tiles import memberwise
 
 __all__ = [
     "Inverse",
@@ -26,6 +27,7 @@ __all__ = [
     "invert",
     "matmul",
     "matvec",
+    "memberwise",
     "pairwise_sum",
     "patch",
     "precise_affine",

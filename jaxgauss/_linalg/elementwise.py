@@ -6,11 +6,11 @@ from functools import reduce
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.custom_batching import custom_vmap
+from jax.extend.core import Primitive
+from jax.interpreters import batching, mlir
 from jaxtyping import Array, Bool, Float
 
-# Axes up to this length are written out term by term: that fuses, and XLA's reductions over them are slow.
-SHORT = 16
+from .lanes import SHORT, rule
 
 
 def fold(op: Callable[[Array, Array], Array], x: Array, axis: int = -1) -> Array:
@@ -71,15 +71,17 @@ def _reciprocal_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Arra
     return inverse, -(tangents[0] * inverse) * inverse
 
 
-@custom_vmap
 def everywhere(condition: Bool[Array, "..."]) -> Bool[Array, ""]:
     """Whether `condition` holds for all members, those of enclosing `vmap`s too.
 
     A `lax.cond` on it stays a branch under `vmap`, so use it only to choose a shortcut to the same answer.
     """
-    return condition.all()
+    return _everywhere.bind(condition)
 
 
-@everywhere.def_vmap
-def _everywhere_vmap(size: int, batched: list[bool], condition: Array) -> tuple[Array, bool]:
-    return everywhere(condition), False
+_everywhere = Primitive("jaxgauss_everywhere")
+_everywhere.def_impl(jnp.all)
+_everywhere.def_abstract_eval(lambda condition: jax.make_jaxpr(jnp.all)(condition).out_avals[0])
+batching.primitive_batchers[_everywhere] = lambda operands, _: (everywhere(*operands), None)
+mlir.register_lowering(_everywhere, mlir.lower_fun(jnp.all, multiple_results=False))
+rule(_everywhere.name)(lambda _, __, condition: [condition.all()])

@@ -15,21 +15,18 @@ import math
 from collections.abc import Callable
 from functools import partial
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array
 
 from .elementwise import SHORT, fold, leading_bits
+from .tiles import FEWEST_LANES, Body, in_tiles, lanes_last, tile_size
 
 _TILED_DIM = 64  # above this, a tile of the fewest members outgrows the cache
 _LOOPED_DIM = 128  # above this, LAPACK wins
-_TILE_BYTES = 100_000
-_FEWEST_LANES = 40  # LLVM unrolls a shorter inner loop and then does not vectorise it
 
 Eliminate = Callable[[Array, Array], tuple[Array, Array, Array]]  # the swept matrix, logdet, and each w
-Body = Callable[..., list[Array]]
 
 
 def asymmetry_tolerance(dtype: jnp.dtype) -> float:
@@ -133,27 +130,15 @@ def _batch_outer(body: Body, *operands: Array) -> list[Array]:
 
 
 def _batch_inner(body: Body, *operands: Array) -> list[Array]:
-    """The barriers keep the transposes, which do not vectorise, apart from the arithmetic, which does."""
-    count = len(operands[0])
-    inner = [x.reshape(count, math.prod(x.shape[1:])).T.reshape(1, *x.shape[1:], count) for x in operands]
-    results = lax.optimization_barrier(body(*lax.optimization_barrier(inner)))
-    return [x.reshape(math.prod(x.shape[:-1]), count).T.reshape(count, *x.shape[1:-1]) for x in results]
+    return lanes_last(lambda *tile: [x[0] for x in body(*(x[None] for x in tile))], *operands)
 
 
-def _in_tiles(kernel: Body, size: int, *operands: Array) -> list[Array]:
-    """Apply a kernel to `size` members at a time. The last tile overlaps its neighbour, so none is padded."""
-    count = len(operands[0])
-    if count <= size:
-        return kernel(*operands)
-
-    def tile(k: Array, results: list[Array]) -> list[Array]:
-        start = jnp.minimum(k * size, count - size)
-        parts = kernel(*(lax.dynamic_slice_in_dim(x, start, size, allow_negative_indices=False) for x in operands))
-        put = partial(lax.dynamic_update_slice_in_dim, start_index=start, axis=0, allow_negative_indices=False)
-        return [put(result, part) for result, part in zip(results, parts, strict=True)]
-
-    types = jax.eval_shape(kernel, *(x[:size] for x in operands))
-    return lax.fori_loop(0, -(-count // size), tile, [jnp.zeros((count, *x.shape[1:]), x.dtype) for x in types])
+def across_lanes(*operands: Array, root: bool) -> list[Array]:
+    """The schedule for operands whose last axis is a tile's lanes."""
+    *batch, _, _, _ = operands[0].shape
+    flat = [x.reshape(math.prod(batch), *x.shape[len(batch) :]) for x in operands]
+    results = lax.optimization_barrier(_invert(_looped, root, *lax.optimization_barrier(flat)))
+    return [x.reshape((*batch, *x.shape[1:])) for x in results]
 
 
 def shapes(a: Array, keep: Array, *vector: Array, root: bool = False) -> list[Array]:
@@ -162,12 +147,6 @@ def shapes(a: Array, keep: Array, *vector: Array, root: bool = False) -> list[Ar
     row = a.sum(-1) + scalar[..., None]
     square = a + scalar[..., None, None]
     return [square, row, scalar, scalar] + [row, scalar] * len(vector) + [square] * root
-
-
-def _tile_size(count: int, member_bytes: int) -> int:
-    """Even tiles that fit the cache. An odd multiple of 8 spreads a transposed tile over the cache sets."""
-    tiles = -(-count // max(_TILE_BYTES // member_bytes, _FEWEST_LANES))
-    return max(8 * (-(-count // (8 * tiles)) | 1), _FEWEST_LANES)
 
 
 def schedule(*operands: Array, platform: str, devices: int, root: bool = False) -> list[Array]:
@@ -179,14 +158,14 @@ def schedule(*operands: Array, platform: str, devices: int, root: bool = False) 
         run = partial(_batch_outer, unrolled if dim <= SHORT else cholesky)
     elif devices > 1:  # and it would gather a sharded batch onto every device
         run = partial(_batch_outer, looped if dim <= _LOOPED_DIM else cholesky)
-    elif dim <= _TILED_DIM and count >= _FEWEST_LANES:
-        size = _tile_size(count, dim * dim * operands[0].dtype.itemsize)
-        run = partial(_in_tiles, partial(_batch_inner, looped), size)
+    elif dim <= _TILED_DIM and count >= FEWEST_LANES:
+        size = tile_size(count, dim * dim * operands[0].dtype.itemsize)
+        run = partial(in_tiles, partial(_batch_inner, looped), size)
     elif dim <= _LOOPED_DIM:
-        run = partial(_in_tiles, partial(_batch_outer, looped), _FEWEST_LANES if dim <= SHORT else 1)
+        run = partial(in_tiles, partial(_batch_outer, looped), FEWEST_LANES if dim <= SHORT else 1)
     else:
         # One at a time: two batched LAPACK calls at once can each wait for ever on XLA's thread pool.
-        run = partial(_in_tiles, partial(_batch_outer, cholesky), 1)
+        run = partial(in_tiles, partial(_batch_outer, cholesky), 1)
     results = run(*(x.reshape(count, *x.shape[len(batch) :]) for x in operands))
     if platform == "cpu" and len(operands) == 3 and not root:
         # Every caller reads the condition. Tying all results to it stops XLA from pruning the loops behind

@@ -6,10 +6,11 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.extend.core import JaxprEqn
 from jax.interpreters import ad
 from jaxtyping import Array, Bool, Float
 
-from . import elimination
+from . import elimination, lanes
 from .elementwise import diagonal, fold, symmetrise
 from .primitive import batched_primitive, broadcast_batch, varying_alike
 from .products import dot, matmul, matvec, sandwich
@@ -92,9 +93,14 @@ def _eliminate_jvp(root: bool, primals: Sequence[Array], tangents: Sequence[Arra
     return _invert_jvp(root, tuple(primals), tuple(map(ad.instantiate_zeros, tangents)))
 
 
+def _across_lanes(root: bool, equation: JaxprEqn, count: int, *operands: Array) -> list[Array]:
+    return elimination.across_lanes(*lanes.widen(operands, equation.invars, count), root=root)
+
+
 # Differentiating a scan can strip a custom_jvp from its body, so the primitives need the rule too.
 for _root, _primitive in _ELIMINATE.items():
     ad.primitive_jvps[_primitive] = partial(_eliminate_jvp, _root)
+    lanes.rule(_primitive.name)(partial(_across_lanes, _root))
 
 
 def cholesky(matrix: Float[Array, "*batch d d"]) -> Float[Array, "*batch d d"]:

@@ -33,13 +33,17 @@ def batched_primitive(
         return results, [0] * len(results)
 
     def lower(platform: str, context: Any, *operands: Any) -> Any:
-        devices = getattr(context.module_context.axis_context, "num_devices", 1)  # absent in shard_map
-        return mlir.lower_fun(partial(schedule, platform=platform, devices=devices))(context, *operands)
+        return mlir.lower_fun(partial(schedule, platform=platform, devices=device_count(context)))(context, *operands)
 
     batching.primitive_batchers[primitive] = batch
     mlir.register_lowering(primitive, partial(lower, "cpu"), platform="cpu")
     mlir.register_lowering(primitive, partial(lower, "accelerator"))
     return primitive
+
+
+def device_count(context: Any) -> int:
+    """How many devices the program that is being lowered spans."""
+    return getattr(context.module_context.axis_context, "num_devices", 1)  # absent in shard_map
 
 
 def varying_alike(*operands: Array) -> list[Array]:

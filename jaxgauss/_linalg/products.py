@@ -6,10 +6,11 @@ from functools import partial, reduce
 
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import Primitive
+from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import ad
 from jaxtyping import Array, Float
 
+from . import lanes
 from .elementwise import SHORT, symmetrise
 from .primitive import batched_primitive, broadcast_batch, on_its_own, varying_alike
 from .sums import pairwise_sum
@@ -48,6 +49,19 @@ _sandwich = batched_primitive(
     lambda s, x, platform, **_: [_product(s, _product(x, s, platform, True), platform)],
     _product_type,
 )
+
+
+@lanes.rule(_matmul.name)
+def _across_lanes(equation: JaxprEqn, count: int, *operands: Array) -> list[Array] | None:
+    def product(*operands: Array) -> Array:
+        a, b = lanes.widen(operands, equation.invars, count)
+        terms = (lax.index_in_dim(a, k, -2) * lax.index_in_dim(b, k, -3) for k in range(a.shape[-2]))
+        return reduce(operator.add, terms)
+
+    terms = equation.invars[0].aval.shape[-1]  # pyright: ignore[reportAttributeAccessIssue]
+    if not 0 < terms <= _ROWS_PER_BLOCK:
+        return None
+    return [on_its_own(product, *operands) if terms > 1 else product(*operands)]
 
 
 def _define_jvp(primitive: Primitive, along_first: Callable[[Array, Array, Array], Array]) -> None:

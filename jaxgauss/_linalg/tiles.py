@@ -1,0 +1,140 @@
+"""Whole operations on cache-sized tiles of a batch, which is how a CPU is fast on many small matrices."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Primitive, jaxpr_as_fun
+from jax.interpreters import ad, batching, mlir
+from jaxtyping import Array
+
+from . import lanes
+from .primitive import device_count
+
+T = TypeVar("T")
+Body = Callable[..., list[Array]]
+
+FEWEST_LANES = 40  # LLVM unrolls a shorter inner loop and then does not vectorise it
+_MOST_LANES = 1000
+_TILE_BYTES = 100_000
+
+
+def tile_size(count: int, member_bytes: int) -> int:
+    """Even tiles that fit the cache. An odd multiple of 8 spreads a transposed tile over the cache sets."""
+    tiles = -(-count // max(_TILE_BYTES // member_bytes, FEWEST_LANES))
+    return max(8 * (-(-count // (8 * tiles)) | 1), FEWEST_LANES)
+
+
+def lanes_last(body: Body, *operands: Array) -> list[Array]:
+    """Call `body` with the batch axis last. Barriers keep the transposes, which do not vectorise, apart from it."""
+    count = len(operands[0])
+    inner = [lanes.settled(x.reshape(count, math.prod(x.shape[1:])).T).reshape(*x.shape[1:], count) for x in operands]
+    results = [lanes.settled(x) for x in body(*inner)]
+    return [x.reshape(math.prod(x.shape[:-1]), count).T.reshape(count, *x.shape[:-1]) for x in results]
+
+
+def in_tiles(kernel: Body, size: int, *operands: Array) -> list[Array]:
+    """Apply a kernel to `size` members at a time. The last tile overlaps its neighbour, so none is padded."""
+    count, kernel = len(operands[0]), jax.jit(kernel)
+    if count <= size:
+        return kernel(*operands)
+
+    def tile(k: Array, results: list[Array]) -> list[Array]:
+        start = jnp.minimum(k * size, count - size)
+        parts = kernel(*(lax.dynamic_slice_in_dim(x, start, size, allow_negative_indices=False) for x in operands))
+        put = partial(lax.dynamic_update_slice_in_dim, start_index=start, axis=0, allow_negative_indices=False)
+        return [put(result, part) for result, part in zip(results, parts, strict=True)]
+
+    types = jax.eval_shape(kernel, *(x[:size] for x in operands))
+    return lax.fori_loop(0, -(-count // size), tile, [jnp.zeros((count, *x.shape[1:]), x.dtype) for x in types])
+
+
+def memberwise(f: Callable[..., T], dim: int, *args: Any, batches: Sequence[tuple[int, ...]] = ()) -> T:
+    """`f(*args)`, marked so that a batch of such calls runs in tiles. `dim` is the size of its largest matrix.
+
+    The batch comes from `vmap`, or from `batches`, the batch shape of each argument; then `f` must also take
+    batches. Only values are computed in tiles. Derivatives are those of `f` under `vmap`.
+    """
+    shapes = set(batches) - {()}
+    if dim > lanes.SHORT or len(shapes) > 1 or any(math.prod(shape) < FEWEST_LANES for shape in shapes):
+        return f(*args)
+    if shapes:
+        one = partial(memberwise, f, dim)
+        for _ in shapes.pop():
+            one = jax.vmap(one, [0 if shape else None for shape in batches])
+        return one(*args)
+    closed, types = jax.make_jaxpr(f, return_shape=True)(*args)
+    if closed.effects:
+        return f(*args)
+    member, operands = closed, jax.tree.leaves(args)
+    if any(isinstance(x, jax.core.Tracer) for x in closed.consts):  # what f closes over becomes operands
+        member = jax.make_jaxpr(partial(jax.core.eval_jaxpr, closed.jaxpr))(closed.consts, *operands)
+        operands = [*closed.consts, *operands]
+    results = _tiled.bind(*operands, member=member, whole=member, mapped=(False,) * len(operands), rank=0, dim=dim)
+    return jax.tree.unflatten(jax.tree.structure(types), results)
+
+
+# `member` is one member's program and `whole` the batch's. The `mapped` operands start with `rank` batch axes.
+_tiled = Primitive("jaxgauss_memberwise")
+_tiled.multiple_results = True
+_tiled.def_impl(lambda *operands, whole, **_: jaxpr_as_fun(whole)(*operands))
+_tiled.def_abstract_eval(lambda *_, whole, **__: whole.out_avals)
+
+
+def _batch(operands: Sequence[Array], axes: Sequence[int | None], **params: Any) -> tuple[Any, list[int]]:
+    mapped = tuple(axis is not None for axis in axes)
+    operands = [x if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in zip(operands, axes, strict=True)]
+    whole = jax.vmap(jaxpr_as_fun(params["whole"]), [0 if varies else None for varies in mapped])
+    if params["rank"] and mapped != params["mapped"]:  # tiles would repeat the work that members share
+        results = whole(*operands)
+    else:
+        changed = {"whole": jax.make_jaxpr(whole)(*operands), "mapped": mapped, "rank": params["rank"] + 1}
+        results = _tiled.bind(*operands, **(params | changed))
+    return results, [0] * len(results)
+
+
+def _jvp(primals: Sequence[Array], tangents: Sequence[Any], whole: ClosedJaxpr, **_: Any) -> tuple[Any, Any]:
+    moving = {i: tangent for i, tangent in enumerate(tangents) if type(tangent) is not ad.Zero}
+
+    def of_moving(values: dict[int, Array]) -> list[Array]:
+        return jaxpr_as_fun(whole)(*(values.get(i, x) for i, x in enumerate(primals)))
+
+    results, slopes = jax.jvp(of_moving, ({i: primals[i] for i in moving},), (moving,))
+    zeros = [ad.Zero(jax.typeof(x).to_tangent_aval()) for x in results]
+    return results, [zero if x.dtype == jax.dtypes.float0 else x for x, zero in zip(slopes, zeros, strict=True)]
+
+
+def _run_tiles(*operands: Array, member: ClosedJaxpr, mapped: tuple[bool, ...], rank: int, dim: int) -> list[Array]:
+    own = [x for x, varies in zip(operands, mapped, strict=True) if varies]
+    batch = own[0].shape[:rank]
+    count, width = math.prod(batch), max(x.dtype.itemsize for x in own)
+
+    def body(*tile: Array) -> list[Array]:
+        parts, size = iter(tile), tile[0].shape[-1]
+        given = (next(parts) if varies else x for x, varies in zip(operands, mapped, strict=True))
+        return lanes.widen(lanes.run(member, size, *given), member.jaxpr.outvars, size)
+
+    size = tile_size(count, max(dim * dim * width, _TILE_BYTES // _MOST_LANES))
+    results = in_tiles(partial(lanes_last, body), size, *(x.reshape(count, *x.shape[rank:]) for x in own))
+    return [x.reshape(*batch, *x.shape[1:]) for x in results]
+
+
+def _lower(cpu: bool, context: Any, *operands: Any, whole: ClosedJaxpr, **params: Any) -> Any:
+    count = math.prod(context.avals_out[0].shape[: params["rank"]])
+    tiles = cpu and count >= FEWEST_LANES and device_count(context) == 1
+    return mlir.lower_fun(partial(_run_tiles, **params) if tiles else jaxpr_as_fun(whole))(context, *operands)
+
+
+@lanes.rule(_tiled.name)
+def _nested(equation: JaxprEqn, count: int, *operands: Array) -> list[Array]:
+    return lanes.run(equation.params["whole"], count, *operands)
+
+
+batching.primitive_batchers[_tiled] = _batch
+ad.primitive_jvps[_tiled] = _jvp
+mlir.register_lowering(_tiled, partial(_lower, True), platform="cpu")
+mlir.register_lowering(_tiled, partial(_lower, False))
