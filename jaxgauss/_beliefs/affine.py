@@ -48,4 +48,4 @@ class PreciseAffine(NamedTuple):
         step, step_lost = la.two_sum(x, -about)
         value, rest = la.precise_affine(self.parts.matrix, step, offset)
         small = la.matvec(self.parts.matrix, step_lost - about_lost) + la.matvec(self.lost.matrix, step)
-        return value, lax.stop_gradient(rest + small + offset_lost)
+        return value, lax.stop_gradient(rest) + small + offset_lost

@@ -20,7 +20,7 @@ from .linear import LinearGaussian
 from .readout import Logarithm, step_to, value_at
 from .refusal import Fault, answer, flag, of_shape, refuse, worst
 
-_SAME = 4  # spacings within which two points agree
+_SAME = 2  # spacings within which two points agree
 
 
 class Point(NamedTuple):
@@ -138,7 +138,8 @@ def _meet(a: Point, b: Point) -> tuple[Point, Array]:
     eps = max(float(jnp.finfo(point.scale.dtype).eps) for point in (a, b))
     a, b = spread_point(a, batch, dtype), spread_point(b, batch, dtype)
     apart = la.fold(
-        jnp.logical_or, jnp.abs(step_to(a.value, b.value, None, "value")[0]) > _SAME * eps * jnp.abs(a.value)
+        jnp.logical_or,
+        jnp.abs(step_to(a.value, b.value, b.remainder - a.remainder, "value")[0]) > _SAME * eps * jnp.abs(a.value),
     )
     fault = flag(apart, Fault.DISAGREEMENT, dtype)
     return a._replace(fault=worst(a.fault, b.fault, fault, flag(~apart, Fault.INFINITE_SCALE, dtype))), fault
@@ -149,10 +150,8 @@ def _predict(point: Point, model: LinearGaussian, dtype: np.dtype) -> Point | Fo
     affine, fault = model._map.usable(dtype)
     point = spread_point(point, common_batch(belief=point.fault.shape, model=fault.shape), dtype)
     value, rest = affine.at(point.value)
-    rest, fault = (
-        rest + la.matvec(jax.lax.stop_gradient(affine.parts.matrix), point.remainder),
-        worst(point.fault, fault),
-    )
+    value, rest = la.two_sum(value, rest + la.matvec(affine.parts.matrix, point.remainder))
+    fault = worst(point.fault, fault)
     if model._noise is None:
         return point._replace(value=value, remainder=rest, fault=fault)
     form = normal(value, rest, model._noise.value.astype(dtype), "y", model._noise.kind, False)

@@ -22,7 +22,7 @@ from jaxtyping import Array, Float
 
 from .. import _linalg as la
 from .arrays import common_batch
-from .refusal import worst
+from .refusal import of_shape, worst
 
 T = TypeVar("T")
 
@@ -153,7 +153,8 @@ def power(form: Form, exponent: Float[Array, "*batch"]) -> Form:
         size[..., None] * curvature + inexact[..., None] * _weights(form),
     )
     scale, tail, slope = exponent * form.scale, exponent * form.scale_tail, exponent[..., None] * form.slope
-    return Form(form.anchor, scale, tail, slope, exponent[..., None, None] * form.precision, rounding, form.fault)
+    fault = jnp.where(exponent == 0, of_shape(form.fault), form.fault)
+    return Form(form.anchor, scale, tail, slope, exponent[..., None, None] * form.precision, rounding, fault)
 
 
 def rescale(form: Form, log_factor: Array, fault: Array) -> Form:

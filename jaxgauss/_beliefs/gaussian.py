@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from . import blocks, construct, readout
-from .arrays import Data, Inputs, static_shape
+from .arrays import Data, Inputs, require_last_axis, static_shape
 from .belief import Belief, require_model
 from .form import Form, align, broadcast, multiply, power
 from .indexing import coordinates, others
@@ -180,6 +180,7 @@ class Gaussian(Belief):
         if len(index) == self.dim:
             raise ValueError("conditioning on every coordinate leaves no state. Use log_value(x) for the scale.")
         if not index:
+            require_last_axis("value", inputs.vector("value"), 0)
             return self
         sliced = blocks.condition(self._form, index, inputs.vector("value"), inputs.remainder("value"))
         return wrap(refuse("condition", *sliced))
@@ -209,6 +210,9 @@ class Gaussian(Belief):
         from .linear import LinearGaussian  # which imports this module
 
         rows = np.array(coordinates(index, self.dim))[:, None] == np.arange(self.dim)
+        if not len(rows):
+            raise ValueError("index must pick at least one coordinate to clamp.")
+        require_last_axis("value", Inputs(value=value).vector("value"), len(rows))
         return self.update(LinearGaussian(rows, **named_noise(cov, var, std)), value)
 
     @property
@@ -248,8 +252,7 @@ class Gaussian(Belief):
         >>> round(float(jg.Gaussian.from_moments(0.0, var=3.0).information_gain(jg.LinearGaussian([[1]], var=1))), 4)
         0.6931
         """
-        after = self.update(model, np.zeros(require_model(model).matrix.shape[-2], int)).entropy()
-        return jnp.broadcast_to(self.entropy(), after.shape).astype(after.dtype) - after
+        return require_model(model)._information_gain(self)
 
     def sample(self, key: Array, shape: int | Sequence[int] = ()) -> Float[Array, "..."]:
         """Draws of shape `shape` + batch + (d,), as mean + U z with UUᵀ = cov, so gradients pass through.

@@ -111,6 +111,17 @@ class LinearGaussian(Checkable):
         dtype = np.result_type(belief.dtype, *self._dtypes)
         return wrap(refuse("predict", *predict(belief._form, self._map, self._noise, dtype)))
 
+    def _information_gain(self, belief: Gaussian) -> Array:
+        """H(x) − H(x | y), which is H(y) − H(y | x). The one over fewer coordinates is the better conditioned."""
+        before, (rows, dim) = belief.entropy(), self.matrix.shape[-2:]
+        if self._noise is None or rows >= dim:
+            before, after = jnp.broadcast_arrays(before, belief.update(self, np.zeros(rows, int)).entropy())
+            return before.astype(after.dtype) - after
+        spread = belief.predict(self).entropy()
+        noise = Gaussian.from_moments(np.zeros(rows, int), **{self._noise.kind: self._noise.value}).entropy()
+        spread, noise, before = (x.astype(spread.dtype) for x in jnp.broadcast_arrays(spread, noise, before))
+        return spread - noise + 0 * before  # which is NaN for an improper belief
+
     def _check(self, proper: bool) -> None:
         refuse("LinearGaussian", None, _model_fault(self._map, self._noise))
 
@@ -158,7 +169,7 @@ def _observe(model: LinearGaussian, y: Array, y_lost: Array | None, near: Array,
         )
     noise = jax.tree.map(lambda x: x.astype(y.dtype), model._noise)
     require_last_axis("y", y, model.matrix.shape[-2])
-    batch = common_batch(model=model.batch_shape, y=y.shape[:-1], x=near.shape[:-1])
+    batch = common_batch(model=model.batch_shape, y=y.shape[:-1], **{"belief" if prior else "near": near.shape[:-1]})
 
     def full(x: Array) -> Array:
         return jnp.broadcast_to(x, (*batch, x.shape[-1])).astype(y.dtype)

@@ -14,12 +14,12 @@ from . import readout
 from .arrays import Data, Inputs, common_batch, static_shape
 from .belief import Belief, form_of, require_model
 from .dirac import Dirac, Point, scaled
-from .form import Form, align, broadcast, map_leaves, multiply
+from .form import Form, align, broadcast, map_leaves, multiply, rescale
 from .gaussian import Gaussian, wrap
 from .linear import LinearGaussian
 from .readout import Answer, Logarithm
 from .refusal import Fault, answer, flag, of_shape, poison, refuse, worst
-from .weights import NOTHING, Moments, choose, chosen, log_sum, log_weights_of, pool
+from .weights import Moments, choose, chosen, log_sum, log_weights_of, pool, weighs
 
 MAX_COMPONENTS = 2**20
 
@@ -50,8 +50,8 @@ class Mixture(Belief):
             form = _stack([form_of("each component", component, Gaussian) for component in components])
         else:
             form = form_of("components", components, Gaussian)
-        given = None if log_weights is None else Inputs(form.scale.dtype, log_weights=log_weights).array("log_weights")
-        blend = _blend(form, given)
+        inputs = None if log_weights is None else Inputs(form.scale.dtype, log_weights=log_weights)
+        blend = _blend(form, *((inputs.array("log_weights"), inputs.lost("log_weights")) if inputs else (None,)))
         self._form = refuse("belief", blend, blend.fault)
 
     @property
@@ -73,7 +73,7 @@ class Mixture(Belief):
     def log_weights(self) -> Float[Array, "*batch k"]:
         """The factors on `components`, as given. For the probability of each component, see `weights`."""
         logs = self._form.log_weights
-        return refuse("log_weights", *answer(jnp.where(logs > 0.1 * NOTHING, logs, -jnp.inf), self._form.fault))
+        return refuse("log_weights", *answer(jnp.where(weighs(logs), logs, -jnp.inf), self._form.fault))
 
     @property
     def weights(self) -> Float[Array, "*batch k"]:
@@ -135,7 +135,7 @@ class Mixture(Belief):
         return self._describe("size", "dim")
 
     def _check(self, proper: bool) -> None:
-        live = self._form.log_weights > 0.1 * NOTHING
+        live = weighs(self._form.log_weights)
         refuse("belief", None, of_shape(jnp.where(live, self._form.components.fault, 0)).max(-1))
         super()._check(proper)
 
@@ -158,15 +158,22 @@ def _stack(forms: list[Form]) -> Form:
 
 
 @jax.jit
-def _blend(form: Form, given: Array | None) -> Blend:
+def _blend(form: Form, given: Array | None, lost: Array | None = None) -> Blend:
     if not form.scale.ndim:
         raise ValueError("components must have a last batch axis that counts them, or be a list; got one belief.")
     count, dtype = form.scale.shape[-1], form.scale.dtype if given is None else given.dtype
     _require_count(count)
     logs, fault = log_weights_of(given, count, dtype)
-    fault = worst(fault, flag((logs <= 0.1 * NOTHING).all(-1), Fault.NO_WEIGHT, dtype))
+    fault = worst(fault, flag(~weighs(logs).any(-1), Fault.NO_WEIGHT, dtype))
     shape = common_batch(components=form.scale.shape, log_weights=logs.shape)
-    return Blend(broadcast(form, shape, dtype), jnp.broadcast_to(logs, shape), jnp.broadcast_to(fault, shape[:-1]))
+    blend = Blend(broadcast(form, shape, dtype), jnp.broadcast_to(logs, shape), jnp.broadcast_to(fault, shape[:-1]))
+    return blend if lost is None else _keeping(blend, jnp.broadcast_to(lost, shape))
+
+
+def _keeping(blend: Blend, lost: Array) -> Blend:
+    """Put what rounding took from the log weights into the components' scales."""
+    form = blend.components
+    return blend._replace(components=rescale(form, jnp.where(weighs(blend.log_weights), lost, 0), form.fault))
 
 
 @jax.jit
@@ -178,11 +185,13 @@ def _multiply(a: Blend, b: Blend) -> Blend:
     columns = map_leaves(lambda rank, x: jnp.expand_dims(x, -2 - rank), b.components)
     pairs = multiply(*align(rows, columns))
     dtype = pairs.scale.dtype
-    logs = jnp.add(
+    logs, lost = la.two_sum(
         *jnp.broadcast_arrays(a.log_weights[..., None].astype(dtype), b.log_weights[..., None, :].astype(dtype))
     )
-    pairs, logs = jax.tree.map(lambda x: x.reshape(*batch, count, *x.shape[len(batch) + 2 :]), (pairs, logs))
-    return Blend(pairs, logs, worst(a.fault.astype(dtype), b.fault.astype(dtype)))
+    pairs, logs, lost = jax.tree.map(
+        lambda x: x.reshape(*batch, count, *x.shape[len(batch) + 2 :]), (pairs, logs, lost)
+    )
+    return _keeping(Blend(pairs, logs, worst(a.fault.astype(dtype), b.fault.astype(dtype))), lost)
 
 
 class Parts(NamedTuple):
@@ -201,10 +210,10 @@ class Parts(NamedTuple):
 def parts_of(blend: Blend, root: bool = False) -> Parts:
     form = blend.components
     solved = readout.solve(form, root)
-    total, shares = log_sum(blend.log_weights, readout.integral(form, solved))
+    total, shares, fault = log_sum(blend.log_weights, readout.integral(form, solved))
     total = total._replace(fault=worst(total.fault, blend.fault))
     matters = jnp.exp(shares) > jnp.finfo(shares.dtype).eps
-    fault = worst(total.judged()[1], jnp.where(matters, readout.mean_fault(form, solved), 0).max(-1))
+    fault = worst(fault, blend.fault, jnp.where(matters, readout.mean_fault(form, solved), 0).max(-1))
     return Parts(
         total, shares, Moments(form.anchor, solved.inverse.solution, solved.inverse.matrix), solved.inverse, fault
     )
@@ -222,17 +231,19 @@ def _read(blend: Blend, what: str) -> Answer:
 def mixture_value(blend: Blend, x: Array, remainder: Array | None) -> Logarithm:
     common_batch(belief=blend.fault.shape, x=x.shape[:-1])
     terms = readout.value_at(blend.components, x[..., None, :], None if remainder is None else remainder[..., None, :])
-    total, _ = log_sum(blend.log_weights.astype(x.dtype), terms)
+    total, *_ = log_sum(blend.log_weights.astype(x.dtype), terms)
     return total._replace(fault=worst(total.fault, blend.fault.astype(x.dtype)))
 
 
 @partial(jax.jit, static_argnums=3)
 def _log_value(blend: Blend, x: Array, remainder: Array | None, normalised: bool) -> Answer:
-    value, fault = mixture_value(blend, x, remainder).judged()
     if not normalised:
-        return value, fault
-    evidence, its_fault = (jnp.broadcast_to(x, value.shape).astype(value.dtype) for x in parts_of(blend).total.judged())
-    return value - evidence, worst(fault, its_fault)
+        return mixture_value(blend, x, remainder).judged()
+    common_batch(belief=blend.fault.shape, x=x.shape[:-1])
+    point = x[..., None, :], None if remainder is None else remainder[..., None, :]
+    parts, (logs, faults) = parts_of(blend), readout.raw_score(True, blend.components, point)
+    total, *_ = log_sum(parts.shares.astype(x.dtype), Logarithm(logs, jnp.zeros_like(logs), faults))
+    return answer(total.value, total.fault, parts.fault.astype(x.dtype))
 
 
 @jax.jit

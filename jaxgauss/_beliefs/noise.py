@@ -77,11 +77,8 @@ class Noise(eqx.Module):
         value, dtype = lax.stop_gradient(self.value), self.value.dtype
         if self.kind != "cov":
             return flag(~la.fold(jnp.logical_and, (value >= 0) & (value < jnp.inf)), Fault.BAD_VARIANCE, dtype)
-        entries = la.diagonal(value)
-        slack = jnp.where(entries == 0, jnp.finfo(dtype).tiny, entries * la.asymmetry_tolerance(dtype))
-        condition = la.invert(value + la.diagonal_matrix(slack)).condition
         return worst(
-            flag(condition == jnp.inf, Fault.BAD_COVARIANCE, dtype),
+            flag(~la.semidefinite(value), Fault.BAD_COVARIANCE, dtype),
             flag(la.asymmetric(value), Fault.ASYMMETRIC, dtype),
             flag(~jnp.isfinite(value).all((-2, -1)), Fault.NOT_FINITE, dtype),
         )

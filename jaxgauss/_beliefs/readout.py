@@ -76,6 +76,7 @@ class Logarithm(NamedTuple):
     value: Float[Array, "*batch"]
     error: Float[Array, "*batch"]
     fault: Float[Array, "*batch"]
+    tail: Float[Array, "*batch"] | float = 0.0  # what `value` could not hold; it shows in differences
 
     def judged(self) -> Answer:
         excess = self.error - _SCALE_SPACINGS * jnp.finfo(self.value.dtype).eps * jnp.abs(self.value)
@@ -89,8 +90,8 @@ def log_volume(inverse: la.Inverse, dim: int | Array) -> Float[Array, "*batch"]:
 
 
 def integral(form: Form, solved: Solved) -> Logarithm:
-    value = form.scale + (form.scale_tail + log_volume(solved.inverse, form.slope.shape[-1]))
-    return Logarithm(value, solved.scale_error, worst(form.fault, solved.fault))
+    value, tail = la.two_sum(form.scale, form.scale_tail + log_volume(solved.inverse, form.slope.shape[-1]))
+    return Logarithm(value, solved.scale_error, worst(form.fault, solved.fault), tail)
 
 
 def step_to(anchor: Array, x: Array, remainder: Array | None, name: str = "x") -> tuple[Array, Array]:
@@ -107,7 +108,8 @@ def value_at(form: Form, x: Array, remainder: Array | None) -> Logarithm:
     shared = broadcast(form, form.scale.shape, step.dtype).precision  # one matrix for many points
     moved = move(broadcast(form, step.shape[:-1], step.dtype)._replace(precision=shared), step)
     error = jnp.finfo(step.dtype).eps * moved.rounding.level
-    return Logarithm(moved.scale + moved.scale_tail, error, worst(moved.fault, fault))
+    value, tail = la.two_sum(moved.scale, moved.scale_tail)
+    return Logarithm(value, error, worst(moved.fault, fault), tail)
 
 
 @jax.jit
@@ -173,10 +175,10 @@ def entropy(form: Form) -> Answer:
 @partial(jax.jit, static_argnums=3)
 def score(form: Form, x: Array, remainder: Array | None, density: bool) -> Answer:
     """The squared Mahalanobis distance of x, or with `density` its log density."""
-    return memberwise(partial(_score, density), form, (x, remainder), batches=[x.shape[:-1]])
+    return answer(*memberwise(partial(raw_score, density), form, (x, remainder), batches=[x.shape[:-1]]))
 
 
-def _score(density: bool, form: Form, point: tuple[Array, Array | None]) -> Answer:
+def raw_score(density: bool, form: Form, point: tuple[Array, Array | None]) -> Answer:
     x, remainder = point
     step, fault = step_to(form.anchor, x, remainder)
     form = broadcast(form, form.scale.shape, step.dtype)
@@ -185,7 +187,7 @@ def _score(density: bool, form: Form, point: tuple[Array, Array | None]) -> Answ
     value = la.dot(offset, la.matvec(form.precision, offset))
     if density:
         value = 0.5 * (jnp.broadcast_to(solved.inverse.logdet - step.shape[-1] * LOG_2PI, value.shape) - value)
-    return answer(value, offset_fault(solved), fault)
+    return value, worst(offset_fault(solved), fault)
 
 
 @partial(jax.jit, static_argnums=2)

@@ -17,7 +17,7 @@ from .gaussian import Gaussian, wrap
 from .mixture import Blend, Mixture, parts_of
 from .refusal import BeliefError, Fault, of_shape, refuse, worst
 from .samples import Cloud, Samples, cloud_moments
-from .weights import NOTHING, Moments, pool
+from .weights import NOTHING, Moments, pool, weighs
 
 MAX_TO_REDUCE = 2048
 
@@ -97,7 +97,7 @@ def _reduce(blend: Blend, target: int) -> Blend:
         for x, rank in ((anchors, 2), (offsets, 2), (covs, 3))
     )
     form = _gaussian(pool(jax.nn.softmax(shares, -1), *each))
-    fault = worst(parts.fault, jnp.where(logs > 0.1 * NOTHING, form.fault, 0).max(-1))
+    fault = worst(parts.fault, jnp.where(weighs(logs), form.fault, 0).max(-1))
     fault = jnp.where(parts.fault != 0, parts.fault, fault)
     return Blend(rescale(form, jnp.broadcast_to(parts.total.value[..., None], logs.shape), form.fault), logs, fault)
 

@@ -25,20 +25,27 @@ class Fault(IntEnum):
     INFINITE_SCALE = 1
     ROUNDED_SCALE = 2
     ROUNDED_MEAN = 3
-    IMPROPER = 4
-    DIVERGENT = 5
-    INFINITE_PRECISION = 6
-    NO_WEIGHT = 7
-    DISAGREEMENT = 8
-    ZERO_VARIANCE = 9
-    BAD_INDEX = 10
-    OUT_OF_RANGE = 11
-    SINGULAR_COVARIANCE = 12
-    BAD_COVARIANCE = 13
-    ASYMMETRIC = 14
-    BAD_VARIANCE = 15
-    NOT_POSITIVE = 16
-    NOT_FINITE = 17
+    COARSE = 4
+    IMPROPER = 5
+    DIVERGENT = 6
+    INFINITE_PRECISION = 7
+    SADDLE = 8
+    STEP_LIMIT = 9
+    STALLED = 10
+    CURVATURE = 11
+    BAD_START = 12
+    NO_WEIGHT = 13
+    DISAGREEMENT = 14
+    ZERO_VARIANCE = 15
+    BAD_INDEX = 16
+    OUT_OF_RANGE = 17
+    BAD_THRESHOLD = 18
+    SINGULAR_COVARIANCE = 19
+    BAD_COVARIANCE = 20
+    ASYMMETRIC = 21
+    BAD_VARIANCE = 22
+    NOT_POSITIVE = 23
+    NOT_FINITE = 24
 
 
 _FLOAT64 = 'use float64 (jax.config.update("jax_enable_x64", True))'
@@ -59,6 +66,31 @@ _EXPLANATIONS = {
         "the result has infinite precision in some direction, or so nearly that rounding decides, and a Gaussian "
         "cannot hold that. Give the model noise, or drop the rows or coordinates that repeat the others."
     ),
+    Fault.COARSE: (
+        "the floats that hold the state or the function's values are too coarse beside their standard deviations. "
+        f"Move the origin near the data, or {_FLOAT64}."
+    ),
+    Fault.SADDLE: (
+        "the energy has negative curvature here, as at a saddle or a maximum. Expand it nearer a minimum; laplace "
+        "finds one. An energy is minus a log density."
+    ),
+    Fault.STEP_LIMIT: (
+        "the search did not converge within its step limit. Start nearer the mode or raise max_steps; if the energy "
+        "falls for ever, add a prior. allow_unconverged=True gives the belief at the last point."
+    ),
+    Fault.STALLED: (
+        "the search did not converge: no step gains what the gradient and curvature promise. The function may have a "
+        f"kink or the edge of its domain there, or only level off. If rounding is the cause, {_FLOAT64}."
+    ),
+    Fault.CURVATURE: (
+        "the search did not converge to a mode: the curvature where it ended is negative or vanishes, as at a saddle, "
+        f"on a plateau or in a bent valley. Try another start or add a prior. If it is only very weak, {_FLOAT64}."
+    ),
+    Fault.BAD_START: (
+        "the function or a derivative of it is not finite (NaN or infinite) at the start. Check its arguments, and "
+        "start inside its domain; a norm has no derivative at zero."
+    ),
+    Fault.BAD_THRESHOLD: "threshold must be finite, and above 0 for the Huber loss or 1 for the Cauchy loss.",
     Fault.NO_WEIGHT: "every weight is zero. Cover the likelihood with more points or components.",
     Fault.DISAGREEMENT: (
         "two point masses disagree, so their product is zero everywhere. Make one a measurement with some noise."

@@ -17,7 +17,7 @@ from .gaussian import Gaussian
 from .mixture import Mixture, mixture_value
 from .readout import Answer, Logarithm, value_at
 from .refusal import answer, of_shape, poison, refuse, worst
-from .weights import NOTHING, Moments, choose, chosen, log_sum, log_weights_of, pool
+from .weights import NOTHING, Moments, choose, chosen, log_sum, log_weights_of, pool, weighs
 
 
 class Cloud(NamedTuple):
@@ -45,9 +45,8 @@ class Samples(Belief):
 
     def __init__(self, points: Data, log_weights: Data = None) -> None:
         inputs = Inputs(points=points, **({} if log_weights is None else {"log_weights": log_weights}))
-        cloud = _cloud(
-            inputs.array("points"), inputs.lost("points"), None if log_weights is None else inputs.array("log_weights")
-        )
+        logs = None if log_weights is None else (inputs.array("log_weights"), inputs.lost("log_weights"))
+        cloud = _cloud(inputs.array("points"), inputs.lost("points"), *(logs or (None, None)))
         self._form = refuse("belief", cloud, cloud.fault)
 
     def _read(self, what: str, value: Array) -> Array:
@@ -74,7 +73,7 @@ class Samples(Belief):
     @property
     def log_weights(self) -> Float[Array, "*batch n"]:
         """The log weights, scale included."""
-        return jnp.where(self._form.shares > 0.1 * NOTHING, self._form.shares, -jnp.inf) + self.log_evidence[..., None]
+        return jnp.where(weighs(self._form.shares), self._form.shares, -jnp.inf) + self.log_evidence[..., None]
 
     @property
     def log_evidence(self) -> Float[Array, "*batch"]:
@@ -94,9 +93,7 @@ class Samples(Belief):
     def entropy(self) -> Float[Array, "*batch"]:
         """−Σ w log w, in nats, of the weights scaled to sum to 1."""
         shares = self._form.shares
-        return self._read(
-            "entropy", -la.pairwise_sum(jnp.exp(shares) * jnp.where(shares > 0.1 * NOTHING, shares, 0), -1)
-        )
+        return self._read("entropy", -la.pairwise_sum(jnp.exp(shares) * jnp.where(weighs(shares), shares, 0), -1))
 
     def effective_sample_size(self) -> Float[Array, "*batch"]:
         """1 / Σ w², of the weights scaled to sum to 1."""
@@ -124,7 +121,8 @@ class Samples(Belief):
         if isinstance(likelihood, Gaussian | Mixture):
             cloud, fault = _reweight_by_belief(self._form, likelihood)
         else:
-            cloud, fault = _reweight_by_logs(self._form, Inputs(self.dtype, likelihood=likelihood).array("likelihood"))
+            inputs = Inputs(self.dtype, likelihood=likelihood)
+            cloud, fault = _reweight_by_logs(self._form, inputs.array("likelihood"), inputs.lost("likelihood"))
         return self._of(refuse("reweight", cloud, of_shape(fault)))
 
     def __mul__(self, other: "Gaussian | Mixture") -> "Samples":
@@ -142,16 +140,19 @@ def _reweight(cloud: Cloud, factors: Logarithm) -> tuple[Cloud, Array]:
     cloud = jax.tree.map(lambda x: la.broadcast_batch(x, batch, x.ndim - rank).astype(dtype), cloud)
     factors = Logarithm(*(jnp.broadcast_to(x, cloud.shares.shape) for x in factors))
     # A zero likelihood is a zero weight, not a very small value.
-    total, shares = log_sum(jnp.where(factors.value > 0.1 * NOTHING, cloud.shares, NOTHING), factors)
-    fault = total.judged()[1]
+    total, shares, fault = log_sum(jnp.where(weighs(factors.value), cloud.shares, NOTHING), factors)
     scale, tail = la.two_sum(cloud.scale, cloud.scale_tail + total.value)
     return cloud._replace(shares=shares, scale=scale, scale_tail=tail, fault=worst(cloud.fault, fault)), fault
 
 
 @jax.jit
-def _reweight_by_logs(cloud: Cloud, given: Array) -> tuple[Cloud, Array]:
+def _reweight_by_logs(cloud: Cloud, given: Array, lost: Array | None) -> tuple[Cloud, Array]:
     logs, fault = log_weights_of(given, cloud.shares.shape[-1], given.dtype, "log-likelihoods")
-    return _reweight(cloud, Logarithm(logs, jnp.zeros_like(logs), fault[..., None]))
+    return _reweight(cloud, _exact(logs, lost, fault))
+
+
+def _exact(logs: Array, lost: Array | None, fault: Array) -> Logarithm:
+    return Logarithm(logs, jnp.zeros_like(logs), fault[..., None], jnp.zeros_like(logs) if lost is None else lost)
 
 
 @jax.jit
@@ -162,7 +163,7 @@ def _reweight_by_belief(cloud: Cloud, belief: Any) -> tuple[Cloud, Array]:
 
 
 @jax.jit
-def _cloud(points: Array, lost: Array | None, log_weights: Array | None) -> Cloud:
+def _cloud(points: Array, lost: Array | None, log_weights: Array | None, logs_lost: Array | None) -> Cloud:
     if points.ndim < 2 or not points.shape[-2]:
         raise ValueError(
             f"points must have shape (..., n, d), got {points.shape}. Write n scalars as points[..., None]."
@@ -172,7 +173,7 @@ def _cloud(points: Array, lost: Array | None, log_weights: Array | None) -> Clou
     zero, shares = jnp.zeros_like(fault), jnp.zeros_like(points[..., 0])
     cloud = Cloud(points, jnp.zeros_like(points) if lost is None else lost, shares, zero, zero, fault)
     logs, fault = log_weights_of(log_weights, points.shape[-2], points.dtype)
-    return _reweight(cloud, Logarithm(logs, jnp.zeros_like(logs), fault[..., None]))[0]
+    return _reweight(cloud, _exact(logs, logs_lost, fault))[0]
 
 
 @jax.jit

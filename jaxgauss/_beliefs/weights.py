@@ -6,10 +6,10 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from .. import _linalg as la
-from .readout import Logarithm
+from .readout import SCALE_TOLERANCE, Logarithm
 from .refusal import Fault, flag, worst
 
 # The log of a zero weight. A finite stand-in keeps gradients clean.
@@ -26,19 +26,36 @@ def log_weights_of(given: Array | None, count: int, dtype: jnp.dtype, name: str 
     return jnp.maximum(la.patch(bad, 0.0, given), NOTHING), flag(la.fold(jnp.logical_or, bad), Fault.NOT_FINITE, dtype)
 
 
-def log_sum(log_weights: Array, terms: Logarithm) -> tuple[Logarithm, Array]:
-    """log Σ weight × term over the last axis, and the log of each term's share in it.
+def weighs(log_weights: Array) -> Bool[Array, "..."]:
+    """Whether a weight is not zero."""
+    return log_weights > 0.1 * NOTHING
 
-    A term counts for its error only as far as it counts for the sum, and with a zero weight not at all.
+
+def log_sum(log_weights: Array, terms: Logarithm) -> tuple[Logarithm, Array, Array]:
+    """log Σ weight × term over the last axis, the log of each term's share in it, and the shares' fault.
+
+    A term counts for its error only as far as it counts for the sum, and with a zero weight not at all. Shares
+    are differences, so the spacing of a large sum excuses no error in them.
     """
-    live = jnp.broadcast_to(log_weights > 0.1 * NOTHING, terms.value.shape)
-    values = jnp.where(live, jnp.broadcast_to(log_weights, live.shape) + terms.value, NOTHING)
-    top = lax.stop_gradient(values.max(-1, keepdims=True))
-    rise = jnp.log(la.pairwise_sum(jnp.exp(values - top), -1))
-    shares = (values - top) - rise[..., None]
-    error = jax.nn.logsumexp(lax.stop_gradient(shares + jnp.where(live, terms.error, 0)), -1)
+    live = jnp.broadcast_to(weighs(log_weights), terms.value.shape)
+    values, lost = la.two_sum(jnp.broadcast_to(log_weights, live.shape), terms.value)
+    top = lax.stop_gradient(jnp.where(live, values, NOTHING).max(-1, keepdims=True))
+    values = jnp.where(live, (values - top) + (lost + terms.tail), NOTHING)
+    peak = lax.stop_gradient(values.max(-1, keepdims=True))
+    rise = jnp.log(la.pairwise_sum(jnp.exp(values - peak), -1))
+    shares = (values - peak) - rise[..., None]
     fault = worst(jnp.where(live, terms.fault, 0).max(-1), flag(~live.any(-1), Fault.NO_WEIGHT, values.dtype))
-    return Logarithm(top[..., 0] + rise, error, fault), shares
+    total, tail = la.two_sum(top[..., 0], peak[..., 0] + rise)
+
+    held, errors = lax.stop_gradient((shares, jnp.where(live, terms.error, 0)))
+    first = (
+        lax.broadcasted_iota(jnp.int32, live.shape, live.ndim - 1)
+        == lax.argmax(held, live.ndim - 1, jnp.int32)[..., None]
+    )
+    slack = errors + jnp.where(first, errors, 0).sum(-1, keepdims=True)
+    moved = jnp.where(first, 0, jnp.exp(held + slack) - jnp.exp(held)).sum(-1)
+    total = Logarithm(total, jax.nn.logsumexp(held + errors, -1), fault, tail)
+    return total, shares, worst(total.judged()[1], flag(moved > SCALE_TOLERANCE, Fault.ROUNDED_SCALE, moved.dtype))
 
 
 class Moments(NamedTuple):

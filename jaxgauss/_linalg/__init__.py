@@ -2,7 +2,7 @@
 
 from .elementwise import diagonal, diagonal_matrix, everywhere, fold, patch, reciprocal, symmetrise
 from .elimination import asymmetry_tolerance
-from .inverse import Inverse, asymmetric, cholesky, eigh, invert
+from .inverse import Inverse, asymmetric, cholesky, eigh, invert, semidefinite
 from .precise import precise_affine
 from .primitive import broadcast_batch
 from .products import dot, gram, matmul, matvec
@@ -33,6 +33,7 @@ __all__ = [
     "precise_affine",
     "reciprocal",
     "segment_sum",
+    "semidefinite",
     "symmetrise",
     "two_sum",
 ]

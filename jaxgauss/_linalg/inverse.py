@@ -11,7 +11,7 @@ from jax.interpreters import ad
 from jaxtyping import Array, Bool, Float
 
 from . import elimination, lanes
-from .elementwise import diagonal, fold, symmetrise
+from .elementwise import diagonal, diagonal_matrix, fold, symmetrise
 from .primitive import batched_primitive, broadcast_batch, varying_alike
 from .products import dot, matmul, matvec, sandwich
 
@@ -119,3 +119,10 @@ def asymmetric(matrix: Float[Array, "*batch d d"]) -> Bool[Array, "*batch"]:
     size = root[..., None] * root[..., None, :] + jnp.abs(matrix)
     excess = jnp.abs(matrix - matrix.mT) > elimination.asymmetry_tolerance(matrix.dtype) * size
     return fold(jnp.logical_or, fold(jnp.logical_or, excess))
+
+
+def semidefinite(matrix: Float[Array, "*batch d d"]) -> Bool[Array, "*batch"]:
+    """Whether a matrix is positive semidefinite, but for what rounding explains."""
+    entries, dtype = diagonal(matrix), matrix.dtype
+    slack = jnp.where(entries == 0, jnp.finfo(dtype).tiny, entries * elimination.asymmetry_tolerance(dtype))
+    return invert(matrix + diagonal_matrix(slack)).condition < jnp.inf

@@ -24,7 +24,7 @@ def batched_primitive(
     """
     primitive = Primitive(f"jaxgauss_{name}")
     primitive.multiple_results = True
-    primitive.def_impl(jax.jit(primitive.bind))
+    primitive.def_impl(jax.disable_jit(False)(jax.jit(primitive.bind)))
     primitive.def_abstract_eval(lambda *types: jax.make_jaxpr(shapes)(*types).out_avals)
 
     def batch(operands: Sequence[Array], axes: Sequence[int | None]) -> tuple[Any, list[int]]:

@@ -53,17 +53,20 @@ def in_tiles(kernel: Body, size: int, *operands: Array) -> list[Array]:
     return lax.fori_loop(0, -(-count // size), tile, [jnp.zeros((count, *x.shape[1:]), x.dtype) for x in types])
 
 
-def memberwise(f: Callable[..., T], dim: int, *args: Any, batches: Sequence[tuple[int, ...]] = ()) -> T:
+def memberwise(
+    f: Callable[..., T], dim: int, *args: Any, batches: Sequence[tuple[int, ...]] = (), entries: int = 0
+) -> T:
     """`f(*args)`, marked so that a batch of such calls runs in tiles. `dim` is the size of its largest matrix.
 
     The batch comes from `vmap`, or from `batches`, the batch shape of each argument; then `f` must also take
-    batches. Only values are computed in tiles. Derivatives are those of `f` under `vmap`.
+    batches. Only values are computed in tiles. Derivatives are those of `f` under `vmap`. `entries` counts the
+    largest array that `f` works on, if that is not a matrix.
     """
     shapes = set(batches) - {()}
     if dim > lanes.SHORT or len(shapes) > 1 or any(math.prod(shape) < FEWEST_LANES for shape in shapes):
         return f(*args)
     if shapes:
-        one = partial(memberwise, f, dim)
+        one = partial(memberwise, f, dim, entries=entries)
         for _ in shapes.pop():
             one = jax.vmap(one, [0 if shape else None for shape in batches])
         return one(*args)
@@ -74,7 +77,8 @@ def memberwise(f: Callable[..., T], dim: int, *args: Any, batches: Sequence[tupl
     if any(isinstance(x, jax.core.Tracer) for x in closed.consts):  # what f closes over becomes operands
         member = jax.make_jaxpr(partial(jax.core.eval_jaxpr, closed.jaxpr))(closed.consts, *operands)
         operands = [*closed.consts, *operands]
-    results = _tiled.bind(*operands, member=member, whole=member, mapped=(False,) * len(operands), rank=0, dim=dim)
+    mapped, entries = (False,) * len(operands), max(entries, dim * dim)
+    results = _tiled.bind(*operands, member=member, whole=member, mapped=mapped, rank=0, entries=entries)
     return jax.tree.unflatten(jax.tree.structure(types), results)
 
 
@@ -108,7 +112,7 @@ def _jvp(primals: Sequence[Array], tangents: Sequence[Any], whole: ClosedJaxpr, 
     return results, [zero if x.dtype == jax.dtypes.float0 else x for x, zero in zip(slopes, zeros, strict=True)]
 
 
-def _run_tiles(*operands: Array, member: ClosedJaxpr, mapped: tuple[bool, ...], rank: int, dim: int) -> list[Array]:
+def _run_tiles(*operands: Array, member: ClosedJaxpr, mapped: tuple[bool, ...], rank: int, entries: int) -> list[Array]:
     own = [x for x, varies in zip(operands, mapped, strict=True) if varies]
     batch = own[0].shape[:rank]
     count, width = math.prod(batch), max(x.dtype.itemsize for x in own)
@@ -118,7 +122,7 @@ def _run_tiles(*operands: Array, member: ClosedJaxpr, mapped: tuple[bool, ...], 
         given = (next(parts) if varies else x for x, varies in zip(operands, mapped, strict=True))
         return lanes.widen(lanes.run(member, size, *given), member.jaxpr.outvars, size)
 
-    size = tile_size(count, max(dim * dim * width, _TILE_BYTES // _MOST_LANES))
+    size = tile_size(count, max(entries * width, _TILE_BYTES // _MOST_LANES))
     results = in_tiles(partial(lanes_last, body), size, *(x.reshape(count, *x.shape[rank:]) for x in own))
     return [x.reshape(*batch, *x.shape[1:]) for x in results]
 

@@ -141,3 +141,13 @@ def test_bad_indexes():
     ]:
         with pytest.raises(error, match=message):
             call()
+
+
+def test_the_gain_from_a_sharp_partial_reading(dtype):
+    gain = jg.Gaussian.from_moments([0, 0], std=1).information_gain(jg.LinearGaussian([[1, 1]], std=1e-3))
+    np.testing.assert_allclose(gain, 0.5 * np.log1p(2e6), rtol=1e-5)
+
+
+def test_beliefs_work_with_jit_disabled():
+    with jax.disable_jit():
+        np.testing.assert_allclose(jg.Gaussian.from_moments([1, 2], std=[1, 3]).cov, np.diag([1, 9]))

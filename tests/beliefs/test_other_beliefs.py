@@ -165,3 +165,24 @@ def test_bad_input():
     ]:
         with pytest.raises(error, match=message):
             call()
+
+
+@pytest.mark.parametrize("dtype", [np.float32])
+def test_shares_are_right_or_refused_beside_a_huge_evidence(dtype):
+    odds, want = np.log([0.9, 0.1]), [0.9, 0.1]
+    assert_allclose(jg.Samples([[0], [1]], odds).reweight(np.full(2, -1e8, dtype)).weights, want, rtol=1e-5)
+    assert_allclose(jg.Samples([[0], [1]], odds - 1e8).weights, want, rtol=1e-5)
+    parts = jg.Gaussian.from_moments([[0, 0], [10, 0]], std=1)
+    assert_allclose(jg.Mixture(parts, odds - 1e8).weights, want, rtol=1e-5)
+    far = jg.measurement([np.nan, 2e4], std=1)
+    for belief in (jg.Mixture(parts, odds), jg.Samples([[0, 0], [1, 0]], odds)):
+        with pytest.raises(jg.BeliefError, match="rounding"):
+            _ = (belief * far).weights
+    assert_allclose(jg.Mixture([parts[0] * far]).log_prob([0, 1e4]), stats.norm.logpdf(0, 0, [1, 0.5**0.5]).sum(), 1e-5)
+
+
+def test_a_point_keeps_its_digits_through_a_map(dtype):
+    def mapped(gain):
+        return jg.Dirac([6400000.2]).predict(jg.LinearGaussian(gain * jnp.ones((1, 1)), about=[6400000.0])).value[0]
+
+    assert_allclose(jax.value_and_grad(mapped)(1.0), [0.2, 0.2], rtol=1e-5)
