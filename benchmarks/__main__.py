@@ -8,10 +8,10 @@ import sys
 
 import jax
 
-from . import algebra, fusion, learning
+from . import algebra, fusion, laplace, learning
 from .harness import measure
 
-ROWS = {row.name: row for module in (fusion, algebra, learning) for row in module.ROWS}
+ROWS = {row.name: row for module in (fusion, algebra, laplace, learning) for row in module.ROWS}
 LINE = "{:<28}{:>10}{:>10}{:>8}{:>8}{:>6}{:>16}{:>10}{:>8}"
 
 

@@ -20,6 +20,7 @@ class Case:
     jit: bool = True
     expected: object = None  # the answer, where there is no peer
     tolerance: float | None = None  # relative to the largest entry of each answer
+    compared: int | None = None  # how many of our answers the peer gives too; all by default
 
 
 class Row(NamedTuple):
@@ -68,7 +69,7 @@ def measure(case):
     sides = [_prepare(function, case) for function in (case.ours, case.peer) if function is not None]
     ours, expected = sides[0], sides[1].answer if case.peer else case.expected
     tolerance = case.tolerance or (1e-9 if jax.config.jax_enable_x64 else 1e-3)
-    for got, want in zip(jax.tree.leaves(ours.answer), jax.tree.leaves(expected), strict=True):
+    for got, want in zip(jax.tree.leaves(ours.answer)[: case.compared], jax.tree.leaves(expected), strict=True):
         np.testing.assert_allclose(got, want, rtol=0, atol=tolerance * np.abs(want).max(), equal_nan=False)
     return {
         "seconds": _median_times(sides, case.args),

@@ -9,6 +9,8 @@ from ._beliefs.mixture import Mixture
 from ._beliefs.reduction import moment_match, reduce_mixture
 from ._beliefs.refusal import BeliefError, check
 from ._beliefs.samples import Samples
+from ._laplace.laplace import laplace, laplace_at, laplace_least_squares, laplace_root
+from ._laplace.linearize import linearize
 from ._learning.calibrate import calibrate
 from ._learning.fit import fit
 from ._learning.parameters import Positive, PositiveDefinite
@@ -31,6 +33,11 @@ __all__ = [
     "fuse_by",
     "gate",
     "kl_divergence",
+    "laplace",
+    "laplace_at",
+    "laplace_least_squares",
+    "laplace_root",
+    "linearize",
     "measurement",
     "moment_match",
     "reduce_mixture",

@@ -58,6 +58,17 @@ OPERATIONS = {
     "Mixture reduce_mixture": lambda z, cov: jg.reduce_mixture(jg.Mixture(belief(z, cov)), 3).sample(
         jax.random.key(0), 2
     ),
+    "laplace laplace_at": lambda z, cov: jax.vmap(
+        lambda z: jg.laplace_at(jnp.linalg.norm, jg.laplace(lambda x: jnp.cosh(x - z).sum(), z).mean).precision
+    )(z),
+    "laplace_least_squares laplace_root": lambda z, cov: jax.vmap(
+        lambda z, cov: (
+            jg.laplace_root(
+                jnp.sinh, z, prior=jg.laplace_least_squares(jnp.sinh, z, z, cov=cov, loss="huber").belief
+            ).mean
+        )
+    )(z, cov),
+    "linearize": lambda z, cov: jg.linearize(jnp.sin, belief(z, cov), cov=cov, method="sigma").likelihood(z).precision,
 }
 NOT_LOWERED = {"BeliefError", "Gaussian", "calibrate", "dim", "batch_shape", "matrix", "offset", "about"}
 

@@ -3,6 +3,7 @@
 from .elementwise import diagonal, diagonal_matrix, everywhere, fold, patch, reciprocal, symmetrise
 from .elimination import asymmetry_tolerance
 from .inverse import Inverse, asymmetric, cholesky, eigh, invert, semidefinite
+from .lanes import settled
 from .precise import precise_affine
 from .primitive import broadcast_batch
 from .products import dot, gram, matmul, matvec
@@ -34,6 +35,7 @@ __all__ = [
     "reciprocal",
     "segment_sum",
     "semidefinite",
+    "settled",
     "symmetrise",
     "two_sum",
 ]

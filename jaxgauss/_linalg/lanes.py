@@ -15,6 +15,7 @@ from jax import lax
 from jax.extend.core import JaxprEqn, Literal
 
 SHORT = 16  # axes up to this length are written out term by term: that fuses, and XLA's reductions over them are slow
+_BRANCHES = 8
 _WORTH_STORING = 24  # operations in a call; XLA would repeat them for each use of the result
 
 Value = Any  # an array with its variable's shape if the members share it, and otherwise with the lanes after that
@@ -105,6 +106,7 @@ def _transpose(equation: JaxprEqn, lanes: int, x: Value) -> list[Value]:
     return [lax.transpose(x, (*equation.params["permutation"], x.ndim - 1))]
 
 
+@rule("optimization_barrier")
 @rule("concatenate", "stack", "unstack", "split", "rev", "neg", "abs", "not", "stop_gradient", "convert_element_type")
 def _along_leading_axes(equation: JaxprEqn, lanes: int, *operands: Value) -> list[Value]:
     return _bind(equation, *widen(operands, equation.invars, lanes))
@@ -127,14 +129,21 @@ def _dynamic(equation: JaxprEqn, lanes: int, *operands: Value) -> list[Value] | 
     return _bind(equation, *wide, *starts, jnp.zeros_like(starts[0]), **sizes)
 
 
+def _sum_along(x: Value, axis: int) -> Value:
+    """A tree of short sums. XLA's own reduction goes to a library routine that is slow here."""
+    terms = []
+    while (length := x.shape[axis]) > SHORT:
+        size = length // _BRANCHES
+        terms += [lax.index_in_dim(x, k, axis, False) for k in range(size * _BRANCHES, length)]
+        x = settled(
+            reduce(operator.add, (lax.slice_in_dim(x, k * size, (k + 1) * size, 1, axis) for k in range(_BRANCHES)))
+        )
+    return reduce(operator.add, terms + [lax.index_in_dim(x, k, axis, False) for k in range(length)])
+
+
 @rule("reduce_sum")
 def _sum(equation: JaxprEqn, lanes: int, x: Value) -> list[Value] | None:
-    axes = sorted(equation.params["axes"], reverse=True)
-    if not all(0 < x.shape[axis] <= SHORT for axis in axes):
-        return None
-    for axis in axes:
-        x = reduce(operator.add, (lax.index_in_dim(x, k, axis, False) for k in range(x.shape[axis])))
-    return [x]
+    return [reduce(_sum_along, sorted(equation.params["axes"], reverse=True), x)] if x.size else None
 
 
 @rule("jit", "closed_call", "custom_jvp_call")

@@ -61,7 +61,7 @@ def _across_lanes(equation: JaxprEqn, count: int, *operands: Array) -> list[Arra
     terms = equation.invars[0].aval.shape[-1]  # pyright: ignore[reportAttributeAccessIssue]
     if not 0 < terms <= _ROWS_PER_BLOCK:
         return None
-    return [on_its_own(product, *operands) if terms > 1 else product(*operands)]
+    return [on_its_own(product, *map(lanes.settled, operands)) if terms > 1 else product(*operands)]
 
 
 def _define_jvp(primitive: Primitive, along_first: Callable[[Array, Array, Array], Array]) -> None:
@@ -122,8 +122,10 @@ def gram(a: Float[Array, "*#batch k m"], b: Float[Array, "*#batch k n"]) -> Floa
     if rows <= size:
         return matmul(a.mT, b)
 
-    def blocks(x: Array) -> Array:
-        padded = jnp.pad(x, [(0, 0)] * (x.ndim - 2) + [(0, -rows % size), (0, 0)])
-        return padded.reshape(*x.shape[:-2], -(-rows // size), size, x.shape[-1])
+    whole = rows - rows % size
 
-    return pairwise_sum(matmul(blocks(a).mT, blocks(b)), -3)
+    def blocks(x: Array) -> Array:
+        return x[..., :whole, :].reshape(*x.shape[:-2], whole // size, size, x.shape[-1])
+
+    total = pairwise_sum(matmul(blocks(a).mT, blocks(b)), -3)
+    return total if whole == rows else total + matmul(a[..., whole:, :].mT, b[..., whole:, :])

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import compress
 from typing import Any, TypeVar
 
 import jax
@@ -10,6 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
+from jax.interpreters import partial_eval as pe
 from jaxtyping import Array
 
 from . import lanes
@@ -21,6 +23,7 @@ Body = Callable[..., list[Array]]
 FEWEST_LANES = 40  # LLVM unrolls a shorter inner loop and then does not vectorise it
 _MOST_LANES = 1000
 _TILE_BYTES = 100_000
+_MOST_SHARED = 256  # entries of a shared operand whose cotangent each member may hold
 
 
 def tile_size(count: int, member_bytes: int) -> int:
@@ -54,32 +57,51 @@ def in_tiles(kernel: Body, size: int, *operands: Array) -> list[Array]:
 
 
 def memberwise(
-    f: Callable[..., T], dim: int, *args: Any, batches: Sequence[tuple[int, ...]] = (), entries: int = 0
+    f: Callable[..., T],
+    dim: int,
+    *args: Any,
+    batches: Sequence[tuple[int, ...]] = (),
+    entries: int = 0,
+    derivatives: bool = False,
 ) -> T:
     """`f(*args)`, marked so that a batch of such calls runs in tiles. `dim` is the size of its largest matrix.
 
     The batch comes from `vmap`, or from `batches`, the batch shape of each argument; then `f` must also take
-    batches. Only values are computed in tiles. Derivatives are those of `f` under `vmap`. `entries` counts the
-    largest array that `f` works on, if that is not a matrix.
+    batches. `entries` counts the largest array that `f` works on, if that is not a matrix. With `derivatives`
+    those run in tiles too, at the price of computing `f` again; otherwise they are those of `f` under `vmap`.
     """
     shapes = set(batches) - {()}
     if dim > lanes.SHORT or len(shapes) > 1 or any(math.prod(shape) < FEWEST_LANES for shape in shapes):
         return f(*args)
-    if shapes:
-        one = partial(memberwise, f, dim, entries=entries)
-        for _ in shapes.pop():
-            one = jax.vmap(one, [0 if shape else None for shape in batches])
-        return one(*args)
-    closed, types = jax.make_jaxpr(f, return_shape=True)(*args)
-    if closed.effects:
-        return f(*args)
-    member, operands = closed, jax.tree.leaves(args)
-    if any(isinstance(x, jax.core.Tracer) for x in closed.consts):  # what f closes over becomes operands
-        member = jax.make_jaxpr(partial(jax.core.eval_jaxpr, closed.jaxpr))(closed.consts, *operands)
-        operands = [*closed.consts, *operands]
-    mapped, entries = (False,) * len(operands), max(entries, dim * dim)
-    results = _tiled.bind(*operands, member=member, whole=member, mapped=mapped, rank=0, entries=entries)
-    return jax.tree.unflatten(jax.tree.structure(types), results)
+    rank = len(shapes.pop()) if shapes else 0
+    return _mark(f, args, [bool(shape) for shape in batches], rank, max(entries, dim * dim), derivatives)
+
+
+def _mark(f: Callable[..., T], args: Sequence[Any], mapped: Sequence[bool], rank: int, *options: Any) -> T:
+    def one(*args: Any) -> T:
+        closed, types = jax.make_jaxpr(f, return_shape=True)(*args)
+        if closed.effects:
+            return f(*args)
+        jaxpr, _ = pe.dce_jaxpr(closed.jaxpr, True, instantiate=True) if not closed.consts else (closed.jaxpr, None)
+        member, operands = ClosedJaxpr(jaxpr, closed.consts), jax.tree.leaves(args)
+        if any(isinstance(x, jax.core.Tracer) for x in closed.consts):  # what f closes over becomes operands
+            member = jax.make_jaxpr(partial(jax.core.eval_jaxpr, jaxpr))(closed.consts, *operands)
+            operands = [*closed.consts, *operands]
+        entries, derivatives = options
+        results = _tiled.bind(
+            *operands,
+            member=member,
+            whole=member,
+            mapped=(False,) * len(operands),
+            rank=0,
+            entries=entries,
+            derivatives=derivatives,
+        )
+        return jax.tree.unflatten(jax.tree.structure(types), results)
+
+    for _ in range(rank):
+        one = jax.vmap(one, [0 if varies else None for varies in mapped])
+    return one(*args)
 
 
 # `member` is one member's program and `whole` the batch's. The `mapped` operands start with `rank` batch axes.
@@ -101,15 +123,55 @@ def _batch(operands: Sequence[Array], axes: Sequence[int | None], **params: Any)
     return results, [0] * len(results)
 
 
-def _jvp(primals: Sequence[Array], tangents: Sequence[Any], whole: ClosedJaxpr, **_: Any) -> tuple[Any, Any]:
+def _along(closed: ClosedJaxpr, operands: Sequence[Any]) -> Callable[[dict[int, Array]], list[Array]]:
+    """A program as a function of the operands at some positions."""
+    return lambda values: jaxpr_as_fun(closed)(*(values.get(i, x) for i, x in enumerate(operands)))
+
+
+def _jvp(primals: Sequence[Array], tangents: Sequence[Any], **params: Any) -> tuple[Any, Any]:
     moving = {i: tangent for i, tangent in enumerate(tangents) if type(tangent) is not ad.Zero}
+    floats = [jnp.issubdtype(aval.dtype, jnp.floating) for aval in params["member"].out_avals]
 
-    def of_moving(values: dict[int, Array]) -> list[Array]:
-        return jaxpr_as_fun(whole)(*(values.get(i, x) for i, x in enumerate(primals)))
+    def push(closed: ClosedJaxpr, *operands: Array) -> tuple[list[Array], list[Array]]:
+        at, along = {i: operands[i] for i in moving}, dict(zip(moving, operands[len(primals) :], strict=True))
+        results, slopes = jax.jvp(_along(closed, operands[: len(primals)]), (at,), (along,))
+        return results, list(compress(slopes, floats))
 
-    results, slopes = jax.jvp(of_moving, ({i: primals[i] for i in moving},), (moving,))
-    zeros = [ad.Zero(jax.typeof(x).to_tangent_aval()) for x in results]
-    return results, [zero if x.dtype == jax.dtypes.float0 else x for x, zero in zip(slopes, zeros, strict=True)]
+    operands = [*primals, *moving.values()]
+    if params["derivatives"]:
+        mapped = [*params["mapped"], *(params["mapped"][i] for i in moving)]
+        slopes = _mark(
+            lambda *x: push(params["member"], *x)[1], operands, mapped, params["rank"], params["entries"], False
+        )
+        results = _tiled.bind(*primals, **params)
+    else:
+        results, slopes = push(params["whole"], *operands)
+    found = iter(slopes)
+    return results, [
+        next(found) if real else ad.Zero(jax.typeof(x).to_tangent_aval())
+        for x, real in zip(results, floats, strict=True)
+    ]
+
+
+def _transpose(cotangents: Sequence[Any], *operands: Any, **params: Any) -> list[Array | None]:
+    """Only the tangent programs that `_jvp` makes are transposed."""
+    mapped, rank = params["mapped"], params["rank"]
+    linear = [i for i, x in enumerate(operands) if ad.is_undefined_primal(x)]
+    known = [None if i in linear else x for i, x in enumerate(operands)]
+    live = {k: bar for k, bar in enumerate(cotangents) if type(bar) is not ad.Zero}
+
+    def pull(closed: ClosedJaxpr, live: dict[int, Array], *known: Any) -> dict[int, Array]:
+        zeros = {i: ad.zeros_like_aval(closed.in_avals[i]) for i in linear}
+        return jax.vjp(lambda x: {k: y for k, y in enumerate(_along(closed, known)(x)) if k in live}, zeros)[1](live)[0]
+
+    if not live:
+        return [None] * len(operands)
+    if rank and any(operands[i].aval.size > _MOST_SHARED for i in linear if not mapped[i]):
+        bars = pull(params["whole"], live, *known)
+    else:
+        each = _mark(partial(pull, params["member"]), [live, *known], [True, *mapped], rank, params["entries"], False)
+        bars = {i: bar if mapped[i] else bar.sum(tuple(range(rank))) for i, bar in each.items()}
+    return [bars.get(i) for i in range(len(operands))]
 
 
 def _run_tiles(*operands: Array, member: ClosedJaxpr, mapped: tuple[bool, ...], rank: int, entries: int) -> list[Array]:
@@ -127,7 +189,7 @@ def _run_tiles(*operands: Array, member: ClosedJaxpr, mapped: tuple[bool, ...], 
     return [x.reshape(*batch, *x.shape[1:]) for x in results]
 
 
-def _lower(cpu: bool, context: Any, *operands: Any, whole: ClosedJaxpr, **params: Any) -> Any:
+def _lower(cpu: bool, context: Any, *operands: Any, whole: ClosedJaxpr, derivatives: bool, **params: Any) -> Any:
     count = math.prod(context.avals_out[0].shape[: params["rank"]])
     tiles = cpu and count >= FEWEST_LANES and device_count(context) == 1
     return mlir.lower_fun(partial(_run_tiles, **params) if tiles else jaxpr_as_fun(whole))(context, *operands)
@@ -140,5 +202,6 @@ def _nested(equation: JaxprEqn, count: int, *operands: Array) -> list[Array]:
 
 batching.primitive_batchers[_tiled] = _batch
 ad.primitive_jvps[_tiled] = _jvp
+ad.primitive_transposes[_tiled] = _transpose
 mlir.register_lowering(_tiled, partial(_lower, True), platform="cpu")
 mlir.register_lowering(_tiled, partial(_lower, False))

@@ -1,0 +1,1 @@
+"""Beliefs from point estimates: mode search, the Laplace upgrades and linearisation."""

@@ -1,0 +1,121 @@
+"""A linear model that stands in for a function, near a belief."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from .. import _linalg as la
+from .._beliefs import readout
+from .._beliefs.affine import Affine
+from .._beliefs.arrays import Data, Inputs, common_batch
+from .._beliefs.dirac import Dirac, Point
+from .._beliefs.form import Form
+from .._beliefs.gaussian import Gaussian
+from .._beliefs.linear import LinearGaussian
+from .._beliefs.noise import VARIANCE_TOLERANCE, Noise, named_noise
+from .._beliefs.refusal import Fault, flag, of_shape, refuse, worst
+from .functions import Function, as_arguments, float_dtypes
+
+METHODS = ("taylor", "sigma")
+_REACH = math.sqrt(3)  # standard deviations; it matches a Gaussian's fourth moment
+
+
+def linearize(
+    f: Callable[..., Array],
+    belief: Gaussian | Dirac,
+    *,
+    cov: Data = None,
+    var: Data = None,
+    std: Data = None,
+    method: Literal["taylor", "sigma"] = "taylor",
+    args: Any = (),
+) -> LinearGaussian:
+    """The linear model that stands in for y = f(x, *args) + noise where `belief` has its mass.
+
+    "taylor" is the tangent at the mean. "sigma" regresses f on 2d + 1 points, and adds the covariance that the
+    line misses to the noise. `f` maps one state (d,) to (m,); a batch of beliefs gives a batch of models. Refused
+    if the belief has no mean, or `f` is not finite there.
+
+    >>> belief = jg.Gaussian.from_moments(3.0, var=1.0)
+    >>> belief.predict(jg.linearize(lambda x: x**2, belief, method="sigma")).mean.round(4).tolist()
+    [10.0]
+    """
+    if not isinstance(belief, Gaussian | Dirac):
+        raise TypeError(f"belief must be a Gaussian or a Dirac, got {type(belief).__name__}. Try moment_match.")
+    noise, args = named_noise(cov, var, std, optional=True), as_arguments(args)
+    inputs = Inputs(belief.dtype, *float_dtypes(args), **noise)
+    function = vector_function(f, belief.dim, inputs.dtype, args, method)
+    given = next((Noise(inputs.array(kind), kind) for kind in noise), None)
+    (matrix, offset, about), total = refuse("linearize", *_linearize(function, belief._form, given, method))
+    return LinearGaussian(matrix, offset, about=about, **({} if total is None else {total.kind: total.value}))
+
+
+def vector_function(f: Callable[..., Array], dim: int, dtype: Any, args: tuple, method: str) -> Function:
+    if method not in METHODS:
+        raise ValueError(f"method must be one of {list(METHODS)}, got {method!r}.")
+    if not callable(f):
+        raise TypeError(f"f must be a function, got {type(f).__name__}.")
+    function = Function.trace(lambda *x: jnp.atleast_1d(jnp.asarray(f(*x))), jax.ShapeDtypeStruct((dim,), dtype), args)
+    if len(function.shape) > 1:
+        raise ValueError(f"f must map one state of shape ({dim},) to a vector, got shape {function.shape}.")
+    return function
+
+
+def tangent(function: Function, mean: Float[Array, " d"]) -> Affine:
+    value, jacobian = function.with_jacobian(mean)
+    return Affine(jacobian, value, mean)
+
+
+def regress(
+    function: Function, mean: Float[Array, " d"], root: Float[Array, "d d"], whitener: Float[Array, "d d"]
+) -> tuple[Affine, Float[Array, "m m"], Array]:
+    """The line through the points mean ± √3 rootᵢ, the covariance that it misses, and a fault.
+
+    `whitener` inverts `root`. These are central differences, so the covariance is never indefinite, and both
+    moments are exact for a sum of squares along those columns.
+    """
+    steps = _REACH * root.T
+    values = jax.vmap(function)(mean[None] + jnp.concatenate([steps, -steps, jnp.zeros_like(steps[:1])]))
+    ahead, behind = jnp.split(values[:-1] - values[-1:], 2)
+    slopes, bends = (ahead - behind) / (2 * _REACH), (ahead + behind) / (2 * _REACH**2)
+    line = Affine(la.matmul(slopes.T, whitener), values[-1] + la.pairwise_sum(bends, 0), mean)
+    blur = jnp.finfo(mean.dtype).eps * la.fold(jnp.maximum, la.matvec(jnp.abs(whitener), jnp.abs(mean)))
+    return line, (_REACH**2 - 1) * la.gram(bends, bends), flag(blur > VARIANCE_TOLERANCE, Fault.COARSE, mean.dtype)
+
+
+@partial(jax.jit, static_argnums=3)
+def _linearize(function: Function, form: Form | Point, noise: Noise | None, method: str) -> tuple[tuple, Array]:
+    dtype = function.program.jaxpr.outvars[0].aval.dtype  # pyright: ignore[reportAttributeAccessIssue]
+
+    def one(form: Form | Point) -> tuple[Affine, Array | None, Array]:
+        if isinstance(form, Point):
+            return tangent(function, form.value.astype(dtype)), None, of_shape(form.fault).astype(dtype)
+        solved = readout.solve(form, root=method == "sigma")
+        mean, fault = (
+            x.astype(dtype) for x in (form.anchor + solved.inverse.solution, readout.mean_fault(form, solved))
+        )
+        if solved.inverse.root is None:
+            return tangent(function, mean), None, fault
+        root = solved.inverse.root.astype(dtype)
+        line, missed, coarse = regress(function, mean, root, la.matmul(root.T, form.precision.astype(dtype)))
+        return line, missed, jnp.where(fault != 0, fault, coarse)
+
+    for _ in form.fault.shape:
+        one = jax.vmap(one)
+    line, missed, fault = one(form)
+    finite = jnp.isfinite(line.matrix).all((-2, -1)) & jnp.isfinite(line.offset).all(-1)
+    fault = jnp.where(fault != 0, fault, flag(~finite, Fault.BAD_START, dtype))
+    if missed is not None and noise is not None:
+        noise = noise.shaped(function.shape[0])
+        common_batch(belief=fault.shape, **{noise.kind: noise.batch_shape})
+        missed, fault = jnp.add(*jnp.broadcast_arrays(missed, noise.covariance())), worst(fault, noise.fault())
+    # A model has no fault code, so NaN marks it. Adding NaN, unlike multiplying, lets `where` drop the member.
+    marked = jnp.add(
+        *jnp.broadcast_arrays(line.offset, jnp.where(fault != 0, jnp.nan, jnp.zeros_like(fault))[..., None])
+    )
+    return (line._replace(offset=marked), noise if missed is None else Noise(missed, "cov")), fault

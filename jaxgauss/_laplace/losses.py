@@ -1,0 +1,98 @@
+"""The noise of a least-squares fit: whitening, and densities with heavier tails than a Gaussian's."""
+
+import math
+from typing import Any
+
+import equinox as eqx
+import jax.numpy as jnp
+from jax import lax
+from jax.scipy.special import erf, gammaln
+from jaxtyping import Array, Bool, Float
+
+from .. import _linalg as la
+from .._beliefs.construct import observation
+from .._beliefs.noise import LOG_2PI, Noise
+from .._beliefs.refusal import Fault, flag, worst
+
+# Each keeps 95% of the efficiency of least squares when the noise is Gaussian after all.
+THRESHOLDS = {"huber": 1.345, "cauchy": 2.385}
+
+
+class Loss(eqx.Module):
+    """The density exp(−ρ(u)) / Z of a whitened residual u. Every ρ is u²/2 near zero."""
+
+    threshold: Float[Array, ""]
+    kind: str | None = eqx.field(static=True)
+
+    def __call__(self, u: Array) -> tuple[Array, Array]:
+        """ρ(u), and the weight ρ′(u) / u."""
+        c = self.threshold
+        if self.kind == "huber":
+            far = jnp.abs(u) > c
+            size = jnp.where(far, jnp.abs(u), c)
+            return jnp.where(far, c * (size - 0.5 * c), 0.5 * u * u), c / size
+        if self.kind == "cauchy":
+            return 0.5 * c * c * jnp.log1p((u / c) ** 2), 1 / (1 + (u / c) ** 2)
+        return 0.5 * u * u, jnp.ones_like(u)
+
+    def log_normaliser(self) -> Array | float:
+        """log Z."""
+        c = self.threshold
+        if self.kind == "huber":
+            return jnp.log(math.sqrt(2 * math.pi) * erf(c / math.sqrt(2)) + 2 * jnp.exp(-0.5 * c * c) / c)
+        if self.kind == "cauchy":
+            return jnp.log(c * math.sqrt(math.pi)) + gammaln(0.5 * (c * c - 1)) - gammaln(0.5 * c * c)
+        return 0.5 * LOG_2PI
+
+
+class Observations(eqx.Module):
+    """Readings y (..., m) with their noise, as whitened residuals u = L⁻¹(f − y), where LLᵀ is the covariance."""
+
+    y: Array
+    y_lost: Array | None
+    observed: Bool[Array, "..."]
+    whitener: Array  # the shape of y, or with correlated noise one axis more
+    loss: Loss
+    log_normaliser: Float[Array, ""]
+    fault: Float[Array, ""]
+
+    @staticmethod
+    def of(y: Array, y_lost: Array | None, noise: Noise, loss: Loss) -> "Observations":
+        noise = noise.shaped(y.shape[-1])
+        try:
+            noise = noise.broadcast(y.shape[:-1])
+        except ValueError:
+            raise ValueError(
+                f"{noise.kind} of shape {noise.value.shape} does not fit y of shape {y.shape}. Use vmap for a batch."
+            ) from None
+        y, observed, bad_y = observation(y)
+        weight, kept = noise.weight(observed), observed.astype(y.dtype)
+        if weight.matrix is None:
+            whitener = kept * jnp.sqrt(jnp.where(observed, weight.diagonal, 1))
+        else:
+            masked = noise.covariance() * kept[..., None] * kept[..., None, :] + la.diagonal_matrix(1 - kept)
+            whitener = la.invert(masked, jnp.zeros_like(y), root=True).root.mT  # pyright: ignore[reportOptionalMemberAccess]
+        usable = (loss.threshold > int(loss.kind == "cauchy")) & (loss.threshold < jnp.inf)
+        loss = Loss(la.patch(~usable, 2.0, loss.threshold), loss.kind)
+        log_normaliser = _total(weight.log_normaliser) + _total(kept) * (0.5 * LOG_2PI - loss.log_normaliser())
+        fault = jnp.max(worst(bad_y, weight.fault, flag(~usable, Fault.BAD_THRESHOLD, y.dtype)), initial=0)
+        return Observations(y, y_lost, observed, whitener, loss, log_normaliser, fault)
+
+    def whiten(self, x: Float[Array, "... m k"]) -> Float[Array, "n k"]:
+        """L⁻¹x, with a row for each entry of y, which is zero if that is missing."""
+        x = jnp.where(self.observed[..., None], x, 0)
+        white = self.whitener[..., None] * x if self.whitener.ndim == self.y.ndim else la.matmul(self.whitener, x)
+        return white.reshape(self.y.size, x.shape[-1])
+
+    def residuals(self, predicted: Array) -> Float[Array, " n"]:
+        gap = predicted - self.y
+        return self.whiten((gap if self.y_lost is None else gap - self.y_lost)[..., None])[:, 0]
+
+    def spacing(self, predicted: Array) -> Float[Array, " n"]:
+        """About how far the floats that hold a prediction move each residual, in units of eps."""
+        own = self.whitener if self.whitener.ndim == self.y.ndim else la.diagonal(self.whitener)
+        return lax.stop_gradient(jnp.where(self.observed, jnp.abs(own * predicted), 0)).ravel()
+
+
+def _total(x: Any) -> Array:
+    return la.pairwise_sum(x.ravel(), 0)

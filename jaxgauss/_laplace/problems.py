@@ -1,0 +1,189 @@
+"""The three things that can be upgraded: an energy, a least-squares fit and a field."""
+
+from typing import NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float
+
+from .. import _linalg as la
+from .._beliefs.form import Form, add_at, fresh, move
+from .._beliefs.readout import MEAN_TOLERANCE, log_volume, solve
+from .._beliefs.refusal import Fault, flag, of_shape, worst
+from .functions import Function
+from .losses import Observations
+from .search import Local, Scalar, Solve, Step, Vector, energy_agreement
+
+Matrix = Float[Array, "d d"]
+
+_NOISE = 8  # spacings by which rounding may move an energy
+_CURVATURE_ROUNDING = 2  # spacings by which it may move a curvature from automatic differentiation
+
+
+class Terms(NamedTuple):
+    """What the user's function adds to the energy about a point."""
+
+    value: Scalar
+    gradient: Vector
+    curvature: Matrix
+    size: Scalar  # of the terms behind the value
+
+
+class Dense(eqx.Module):
+    """A function of few enough coordinates for its curvature to be a matrix, and a prior over them."""
+
+    function: Function
+    prior: Form | None
+
+    def own_terms(self, x: Vector) -> Terms:
+        """With the curvature that the search uses."""
+        raise NotImplementedError
+
+    def own_gradient(self, x: Vector) -> Vector:
+        raise NotImplementedError
+
+    def form(self, x: Vector) -> Form:
+        """The belief about x, prior included."""
+        return self._form_from(x, self.own_terms(x), 0.0)
+
+    @property
+    def entries(self) -> int:
+        """How many numbers the function gives."""
+        return self.function.program.jaxpr.outvars[0].aval.size  # pyright: ignore[reportAttributeAccessIssue]
+
+    def input_fault(self) -> Array | float:
+        return 0.0 if self.prior is None else of_shape(self.prior.fault)
+
+    def fits_exactly(self, x: Vector) -> Array | bool:
+        """Whether no point could have a lower energy."""
+        return False
+
+    def gradient(self, x: Vector) -> Vector:
+        own = self.own_gradient(x)
+        return own if self.prior is None else own - move(self.prior, x - self.prior.anchor).slope
+
+    def local(self, x: Vector) -> Local:
+        value, gradient, curvature, size = self.own_terms(x)
+        diagonal = jnp.abs(la.diagonal(curvature))
+        if self.prior is not None:
+            prior = move(self.prior._replace(scale_tail=jnp.zeros_like(value)), x - self.prior.anchor)
+            value, gradient, size = value - prior.scale_tail, gradient - prior.slope, size + jnp.abs(prior.scale_tail)
+            curvature, diagonal = curvature + prior.precision, diagonal + jnp.abs(la.diagonal(prior.precision))
+        return Local(value, gradient, diagonal, _NOISE * jnp.finfo(x.dtype).eps * size, curvature)
+
+    def inverse(self, curvature: Matrix, keep: Array | None = None) -> tuple[Matrix, Scalar]:
+        """The inverse and its condition."""
+        inverse = la.invert(la.symmetrise(curvature), keep=keep)
+        return inverse.matrix, inverse.condition
+
+    def factor(self, curvature: Matrix, added: Vector) -> tuple[Solve, Bool[Array, ""]]:
+        inverse, condition = self.inverse(curvature + la.diagonal_matrix(added))
+        return lambda b: la.matvec(inverse, b), condition < jnp.inf
+
+    def agreement(self, old: Local, new: Local, step: Step, scale: Vector) -> Scalar:
+        return energy_agreement(old, new, step)
+
+    def _form_from(self, x: Vector, terms: Terms, constant: Array | float, misfit: Array | float = 0.0) -> Form:
+        size = _CURVATURE_ROUNDING * jnp.abs(la.diagonal(terms.curvature))
+        precision, sound = la.symmetrise(terms.curvature), jnp.zeros_like(terms.value)
+        own = fresh(x, constant - terms.value, -terms.gradient, precision, sound, size, misfit)
+        return own if self.prior is None else add_at(x, self.prior, own)
+
+
+class Energy(Dense):
+    def own_gradient(self, x: Vector) -> Vector:
+        return (jax.grad if self.function.reversible else jax.jacfwd)(lambda x: self.function(x).reshape(()))(x)
+
+    def own_terms(self, x: Vector) -> Terms:
+        value = self.function(x).reshape(())
+        return Terms(value, *self.function.with_jacobian(x, self.own_gradient), jnp.abs(value))
+
+
+class LeastSquares(Dense):
+    data: Observations
+    full: bool = eqx.field(static=True)  # whether the belief has the whole Hessian
+
+    def input_fault(self) -> Array:
+        return jnp.maximum(self.data.fault, super().input_fault())
+
+    def _linearised(self, x: Vector) -> tuple[Array, Array, Array]:
+        """The whitened residuals, their Jacobian and their spacings."""
+        predicted, jacobian = self.function.with_jacobian(x)
+        predicted, jacobian = predicted.reshape(self.data.y.shape), jacobian.reshape(*self.data.y.shape, len(x))
+        parts = self.data.residuals(predicted), self.data.whiten(jacobian), self.data.spacing(predicted)
+        return tuple(map(la.settled, parts))  # pyright: ignore[reportReturnType]
+
+    def own_terms(self, x: Vector) -> Terms:
+        u, jacobian, spacing = self._linearised(x)
+        cost, weight = self.data.loss(u)
+        value, size = la.pairwise_sum(cost, 0), la.pairwise_sum(jnp.abs(weight * u) * spacing, 0)
+        gradient = la.gram(jacobian, (weight * u)[:, None])[:, 0]
+        return Terms(value, gradient, la.gram(jacobian, weight[:, None] * jacobian), value + size)
+
+    def own_gradient(self, x: Vector) -> Vector:
+        if not self.function.reversible:
+            return self.own_terms(x).gradient
+        predicted, pull_back = jax.vjp(self.function, x)
+        return pull_back(jax.grad(self._cost)(predicted))[0]
+
+    def _cost(self, predicted: Array) -> Scalar:
+        return self.data.loss(self.data.residuals(predicted.reshape(self.data.y.shape)))[0].sum()
+
+    def fits_exactly(self, x: Vector) -> Array:
+        u, _, spacing = lax.stop_gradient(self._linearised(x))
+        eps = float(jnp.finfo(x.dtype).eps)
+        return (jnp.abs(u) <= eps**0.375 + _NOISE * eps * spacing).all()
+
+    def form(self, x: Vector) -> Form:
+        terms = self.own_terms(x)
+        if self.full:
+            terms = terms._replace(curvature=self.function.with_jacobian(x, self.own_gradient)[1])
+        # The rounding of the predictions is independent from one to the next, so its effects add in squares.
+        u, _, spacing = lax.stop_gradient(self._linearised(x))
+        eps, jitter = float(jnp.finfo(x.dtype).eps), 0.25 * spacing
+        pull = lax.stop_gradient(self.data.loss(u)[1]) * u * (eps * jitter)
+        misfit, blur = (la.pairwise_sum(term * term, 0) for term in (pull, eps * jitter))
+        form = self._form_from(x, terms, self.data.log_normaliser, jnp.sqrt(misfit) / eps)
+        count = la.pairwise_sum(self.data.observed.astype(x.dtype).ravel(), 0)
+        coarse = flag(blur > MEAN_TOLERANCE**2 * count, Fault.COARSE, x.dtype)
+        return form._replace(fault=worst(form.fault, coarse))
+
+
+class Field(Dense):
+    """It has no energy, and its Jacobian need not be symmetric."""
+
+    def own_gradient(self, x: Vector) -> Vector:
+        return self.function(x)
+
+    def own_terms(self, x: Vector) -> Terms:
+        zero = jnp.zeros((), x.dtype)
+        return Terms(zero, *self.function.with_jacobian(x), zero)
+
+    def local(self, x: Vector) -> Local:
+        local = super().local(x)
+        return local._replace(value=jnp.zeros_like(local.value), noise=jnp.ones_like(local.noise))
+
+    def inverse(self, curvature: Matrix, keep: Array | None = None) -> tuple[Matrix, Scalar]:
+        """M⁻¹ = (S + KᵀS⁻¹K)⁻¹ MᵀS⁻¹ for M = S + K, symmetric plus skew. Unlike MᵀM, it squares no condition."""
+        even, odd = la.symmetrise(curvature), 0.5 * (curvature - curvature.T)
+        first, condition = super().inverse(even, keep)
+        second, _ = super().inverse(even - la.matmul(odd, la.matmul(first, odd)), keep)
+        return second - la.matmul(second, la.matmul(odd, first)), condition
+
+    def agreement(self, old: Local, new: Local, step: Step, scale: Vector) -> Scalar:
+        """How well the model foretold the field. So the search follows the flow −g, downhill, with error control."""
+        miss = new.gradient + step.added * step.move
+        return 1 - jnp.sqrt(la.dot(miss, miss / scale) / la.dot(old.gradient, old.gradient / scale))
+
+    def form(self, x: Vector) -> Form:
+        form = super().form(x)
+        solved, zero = solve(form), jnp.zeros_like(form.scale)
+        proper = solved.fault == 0
+        return form._replace(
+            scale=jnp.where(proper, -log_volume(solved.inverse, len(x)), 0),
+            scale_tail=zero,
+            rounding=form.rounding._replace(level=zero),
+            fault=worst(of_shape(form.fault), flag(~proper, Fault.INFINITE_SCALE, x.dtype)),
+        )
