@@ -8,11 +8,11 @@ import sys
 
 import jax
 
-from . import algebra, fusion, laplace, learning
+from . import algebra, chains, fusion, laplace, learning
 from .harness import measure
 
-ROWS = {row.name: row for module in (fusion, algebra, laplace, learning) for row in module.ROWS}
-LINE = "{:<28}{:>10}{:>10}{:>8}{:>8}{:>6}{:>16}{:>10}{:>8}"
+ROWS = {row.name: row for module in (fusion, algebra, laplace, chains, learning) for row in module.ROWS}
+LINE = "{:<32}{:>10}{:>10}{:>8}{:>8}{:>6}{:>16}{:>10}{:>8}"
 
 
 def report(row, found):

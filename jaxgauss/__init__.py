@@ -9,6 +9,8 @@ from ._beliefs.mixture import Mixture
 from ._beliefs.reduction import moment_match, reduce_mixture
 from ._beliefs.refusal import BeliefError, check
 from ._beliefs.samples import Samples
+from ._chains.kalman import kalman_filter, kalman_smoother
+from ._chains.models import NonlinearGaussian, per_step
 from ._laplace.laplace import laplace, laplace_at, laplace_least_squares, laplace_root
 from ._laplace.linearize import linearize
 from ._learning.calibrate import calibrate
@@ -21,6 +23,7 @@ __all__ = [
     "Gaussian",
     "LinearGaussian",
     "Mixture",
+    "NonlinearGaussian",
     "Positive",
     "PositiveDefinite",
     "Samples",
@@ -32,6 +35,8 @@ __all__ = [
     "fuse",
     "fuse_by",
     "gate",
+    "kalman_filter",
+    "kalman_smoother",
     "kl_divergence",
     "laplace",
     "laplace_at",
@@ -40,6 +45,7 @@ __all__ = [
     "linearize",
     "measurement",
     "moment_match",
+    "per_step",
     "reduce_mixture",
     "where",
 ]

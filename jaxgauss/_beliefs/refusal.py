@@ -29,23 +29,27 @@ class Fault(IntEnum):
     IMPROPER = 5
     DIVERGENT = 6
     INFINITE_PRECISION = 7
-    SADDLE = 8
-    STEP_LIMIT = 9
-    STALLED = 10
-    CURVATURE = 11
-    BAD_START = 12
-    NO_WEIGHT = 13
-    DISAGREEMENT = 14
-    ZERO_VARIANCE = 15
-    BAD_INDEX = 16
-    OUT_OF_RANGE = 17
-    BAD_THRESHOLD = 18
-    SINGULAR_COVARIANCE = 19
-    BAD_COVARIANCE = 20
-    ASYMMETRIC = 21
-    BAD_VARIANCE = 22
-    NOT_POSITIVE = 23
-    NOT_FINITE = 24
+    ROUNDED_CHAIN = 8
+    KNOWN_READING = 9
+    NOT_LINEARISED = 10
+    NO_LINEARISATION_POINT = 11
+    SADDLE = 12
+    STEP_LIMIT = 13
+    STALLED = 14
+    CURVATURE = 15
+    BAD_START = 16
+    NO_WEIGHT = 17
+    DISAGREEMENT = 18
+    ZERO_VARIANCE = 19
+    BAD_INDEX = 20
+    OUT_OF_RANGE = 21
+    BAD_THRESHOLD = 22
+    SINGULAR_COVARIANCE = 23
+    BAD_COVARIANCE = 24
+    ASYMMETRIC = 25
+    BAD_VARIANCE = 26
+    NOT_POSITIVE = 27
+    NOT_FINITE = 28
 
 
 _FLOAT64 = 'use float64 (jax.config.update("jax_enable_x64", True))'
@@ -70,6 +74,21 @@ _EXPLANATIONS = {
         "the floats that hold the state or the function's values are too coarse beside their standard deviations. "
         f"Move the origin near the data, or {_FLOAT64}."
     ),
+    Fault.ROUNDED_CHAIN: (
+        "rounding or overflow may have spoiled the chain: some state is far less certain than the differences that "
+        f"the sensor reads, as after a very long gap or when it grows unseen. Add some noise, or {_FLOAT64}."
+    ),
+    Fault.KNOWN_READING: (
+        "an exact sensor reads something that is already known exactly, so the reading has no density. Give the "
+        "sensor or the transition noise, or mark that reading as missing."
+    ),
+    Fault.NOT_LINEARISED: (
+        "a model's function or its derivative is NaN or infinite at some step's mean. Check its args; a norm has no "
+        "derivative at zero."
+    ),
+    Fault.NO_LINEARISATION_POINT: (
+        "the prior is improper, so a nonlinear model has no mean to be linearised about. Give a proper prior."
+    ),
     Fault.SADDLE: (
         "the energy has negative curvature here, as at a saddle or a maximum. Expand it nearer a minimum; laplace "
         "finds one. An energy is minus a log density."
@@ -87,8 +106,8 @@ _EXPLANATIONS = {
         f"on a plateau or in a bent valley. Try another start or add a prior. If it is only very weak, {_FLOAT64}."
     ),
     Fault.BAD_START: (
-        "the function or a derivative of it is not finite (NaN or infinite) at the start. Check its arguments, and "
-        "start inside its domain; a norm has no derivative at zero."
+        "the function or a derivative of it is not finite (NaN or infinite) at the start. Check its arguments, "
+        "also beside missing entries of y, and start inside its domain; a norm has no derivative at zero."
     ),
     Fault.BAD_THRESHOLD: "threshold must be finite, and above 0 for the Huber loss or 1 for the Cauchy loss.",
     Fault.NO_WEIGHT: "every weight is zero. Cover the likelihood with more points or components.",

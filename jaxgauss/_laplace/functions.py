@@ -10,27 +10,47 @@ import numpy as np
 from jax.extend.core import Jaxpr, Literal, subjaxprs
 from jaxtyping import Array, Float
 
-from .._beliefs.arrays import Inputs
+from .._beliefs.arrays import host_array
+from .._beliefs.refusal import BeliefError, is_traced
+
+_MOST_LOST = 1e-3  # of a column's range, to a cast
 
 
 def is_data(node: Any) -> bool:
     """Whether a node of a pytree is one array written as a list of numbers."""
     if not isinstance(node, list) or not node:
         return False
-    return all(isinstance(x, int | float | np.number) or x is None or is_data(x) for x in node)
+    return all(isinstance(x, int | float) or x is None or getattr(x, "shape", None) == () or is_data(x) for x in node)
+
+
+def _require_digits(array: np.ndarray) -> None:
+    """Refuse a host array that JAX's narrower dtype would wrap round or blur."""
+    if array.dtype.kind not in "iuf" or not array.size:
+        return
+    with np.errstate(all="ignore"):
+        lost = np.abs(array.astype(jax.dtypes.canonicalize_dtype(array.dtype)).astype(float) - array)
+        rows = np.atleast_1d(array).astype(float)
+        spread, size = np.fmax.reduce(rows) - np.fmin.reduce(rows), np.fmax.reduce(np.abs(rows))
+        blurred = (lost > _MOST_LOST * spread) & (spread > 1e-12 * size) if array.dtype.kind == "f" else lost > 0
+    if blurred.any():
+        raise BeliefError(
+            f"args refused: an array of shape {array.shape} holds values near {np.max(size):.3g}, whose differences "
+            '32 bits cannot hold. Subtract an origin first, or use float64 (jax.config.update("jax_enable_x64", True)).'
+        )
 
 
 def as_arguments(args: Any) -> tuple:
     """The extra arguments of a function, with lists of numbers and pandas objects as arrays."""
 
     def convert(leaf: Any) -> Any:
-        if not (is_data(leaf) or hasattr(leaf, "to_numpy")):
+        if is_data(leaf) and is_traced(leaf):
+            return jnp.asarray(leaf)
+        if not (is_data(leaf) or hasattr(leaf, "to_numpy") or isinstance(leaf, np.ndarray)):
             return leaf
         array = np.asarray(leaf)
-        if array.dtype.kind in "iubUS":
-            return array
-        inputs = Inputs(args=leaf)
-        return inputs.array("args")
+        array = array if array.dtype.kind in "iubcUS" else host_array("args", leaf)
+        _require_digits(array)
+        return array
 
     return jax.tree.map(convert, args if isinstance(args, tuple) else (args,), is_leaf=is_data)
 
@@ -71,6 +91,11 @@ def _uses(name: str, jaxpr: Jaxpr) -> bool:
     return any(e.primitive.name == name for e in jaxpr.eqns) or any(_uses(name, inner) for inner in subjaxprs(jaxpr))
 
 
+def _largest(jaxpr: Jaxpr) -> int:
+    sizes = [getattr(v.aval, "size", 0) for e in jaxpr.eqns for v in e.invars]
+    return max([0, *sizes, *map(_largest, subjaxprs(jaxpr))])
+
+
 class Function(eqx.Module):
     """A function from a vector to an array."""
 
@@ -102,6 +127,11 @@ class Function(eqx.Module):
     @property
     def shape(self) -> tuple[int, ...]:
         return self.program.jaxpr.outvars[0].aval.shape  # pyright: ignore[reportAttributeAccessIssue]
+
+    @property
+    def largest(self) -> int:
+        """The entries of the largest array that it works on."""
+        return _largest(self.program.jaxpr)
 
     @property
     def forward(self) -> bool:

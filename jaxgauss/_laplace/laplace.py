@@ -153,10 +153,14 @@ def laplace_root(
 
     def on_free(x: Any, *args: Any) -> Array:
         value = field(x, *args)
-        whole = start.layout.flatten(value)
-        if whole.size != start.layout.size or (
-            isinstance(x, dict) and jax.tree.structure(value, is_leaf=is_data) != start.layout.structure
-        ):
+        wanted, got = (
+            [jnp.asarray(leaf).shape or (1,) for leaf in jax.tree.leaves(tree, is_leaf=is_data)] for tree in (x, value)
+        )
+        whole, renamed = (
+            start.layout.flatten(value),
+            isinstance(x, dict) and isinstance(value, dict) and x.keys() != value.keys(),
+        )
+        if whole.size != start.layout.size or renamed or (len(wanted) == len(got) and wanted != got):
             shapes = jax.tree.map(jnp.shape, (x, value))
             raise ValueError(f"the field must return the shapes of x0, {shapes[0]}, got {shapes[1]}.")
         return start.layout.split(whole)[0]

@@ -69,14 +69,20 @@ def start_at(name: str, x: Any, inputs: Inputs, free: Any) -> Start:
     """`free` is an index into the coordinates, or a pytree like `x` of booleans."""
     arrays = [inputs.array(key) for key in leaves_of(name, x)]
     structure, shapes = jax.tree.structure(x, is_leaf=is_data), tuple(array.shape for array in arrays)
-    masks, free_structure = jax.tree.flatten(free, is_leaf=is_data)
-    if free_structure == structure and all(isinstance(m, bool) or np.asarray(m).dtype == bool for m in masks):
+    try:
+        masks = [np.asarray(mask) for mask in structure.flatten_up_to(free)]
+    except (TypeError, ValueError):  # not a pytree like x, so an index
+        masks = []
+    if masks and all(mask.dtype == bool for mask in masks):
         try:
             free = np.concatenate([np.broadcast_to(m, shape).ravel() for m, shape in zip(masks, shapes, strict=True)])
         except ValueError:
             raise ValueError(f"the masks in free must fit the shapes of {name}, which are {list(shapes)}.") from None
     size = sum(array.size for array in arrays)
     require_dim(name, size if free is None else 1)
-    layout = Layout(structure, shapes, coordinates(slice(None) if free is None else free, size))
+    try:
+        layout = Layout(structure, shapes, coordinates(slice(None) if free is None else free, size))
+    except ValueError as error:
+        raise ValueError(f"free must be a pytree like {name} of booleans, or an index. The {error}") from None
     require_dim("free", len(layout.free))
     return Start(layout, *layout.split(layout.flatten(arrays)))

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Float
 
 from .. import _linalg as la
@@ -72,12 +73,16 @@ def tangent(function: Function, mean: Float[Array, " d"]) -> Affine:
 
 
 def regress(
-    function: Function, mean: Float[Array, " d"], root: Float[Array, "d d"], whitener: Float[Array, "d d"]
+    function: Function,
+    mean: Float[Array, " d"],
+    root: Float[Array, "d d"],
+    whitener: Float[Array, "d d"],
+    var: Float[Array, " m"],
 ) -> tuple[Affine, Float[Array, "m m"], Array]:
     """The line through the points mean ± √3 rootᵢ, the covariance that it misses, and a fault.
 
-    `whitener` inverts `root`. These are central differences, so the covariance is never indefinite, and both
-    moments are exact for a sum of squares along those columns.
+    `whitener` inverts `root`, and `var` is the noise that will be added. These are central differences, so the
+    covariance is never indefinite, and both moments are exact for a sum of squares along those columns.
     """
     steps = _REACH * root.T
     values = jax.vmap(function)(mean[None] + jnp.concatenate([steps, -steps, jnp.zeros_like(steps[:1])]))
@@ -85,12 +90,19 @@ def regress(
     slopes, bends = (ahead - behind) / (2 * _REACH), (ahead + behind) / (2 * _REACH**2)
     line = Affine(la.matmul(slopes.T, whitener), values[-1] + la.pairwise_sum(bends, 0), mean)
     blur = jnp.finfo(mean.dtype).eps * la.fold(jnp.maximum, la.matvec(jnp.abs(whitener), jnp.abs(mean)))
-    return line, (_REACH**2 - 1) * la.gram(bends, bends), flag(blur > VARIANCE_TOLERANCE, Fault.COARSE, mean.dtype)
+    missed = (_REACH**2 - 1) * la.gram(bends, bends)
+    spread = jnp.sqrt(lax.stop_gradient(la.dot(slopes.T, slopes.T) + la.diagonal(missed) + var))
+    coarse = (spread > 0) & (jnp.finfo(mean.dtype).eps * jnp.abs(line.offset) > VARIANCE_TOLERANCE * spread)
+    return line, missed, flag((blur > VARIANCE_TOLERANCE) | coarse.any(), Fault.COARSE, mean.dtype)
 
 
 @partial(jax.jit, static_argnums=3)
 def _linearize(function: Function, form: Form | Point, noise: Noise | None, method: str) -> tuple[tuple, Array]:
     dtype = function.program.jaxpr.outvars[0].aval.dtype  # pyright: ignore[reportAttributeAccessIssue]
+
+    (rows,) = function.shape
+    noise = None if noise is None else noise.shaped(rows)
+    least = jnp.zeros(rows, dtype) if noise is None else la.diagonal(noise.covariance()).reshape(-1, rows).min(0)
 
     def one(form: Form | Point) -> tuple[Affine, Array | None, Array]:
         if isinstance(form, Point):
@@ -102,7 +114,7 @@ def _linearize(function: Function, form: Form | Point, noise: Noise | None, meth
         if solved.inverse.root is None:
             return tangent(function, mean), None, fault
         root = solved.inverse.root.astype(dtype)
-        line, missed, coarse = regress(function, mean, root, la.matmul(root.T, form.precision.astype(dtype)))
+        line, missed, coarse = regress(function, mean, root, la.matmul(root.T, form.precision.astype(dtype)), least)
         return line, missed, jnp.where(fault != 0, fault, coarse)
 
     for _ in form.fault.shape:
@@ -111,7 +123,6 @@ def _linearize(function: Function, form: Form | Point, noise: Noise | None, meth
     finite = jnp.isfinite(line.matrix).all((-2, -1)) & jnp.isfinite(line.offset).all(-1)
     fault = jnp.where(fault != 0, fault, flag(~finite, Fault.BAD_START, dtype))
     if missed is not None and noise is not None:
-        noise = noise.shaped(function.shape[0])
         common_batch(belief=fault.shape, **{noise.kind: noise.batch_shape})
         missed, fault = jnp.add(*jnp.broadcast_arrays(missed, noise.covariance())), worst(fault, noise.fault())
     # A model has no fault code, so NaN marks it. Adding NaN, unlike multiplying, lets `where` drop the member.

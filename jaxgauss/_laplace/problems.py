@@ -1,6 +1,7 @@
 """The three things that can be upgraded: an energy, a least-squares fit and a field."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, cast
 
 import equinox as eqx
 import jax
@@ -20,6 +21,7 @@ Matrix = Float[Array, "d d"]
 
 _NOISE = 8  # spacings by which rounding may move an energy
 _CURVATURE_ROUNDING = 2  # spacings by which it may move a curvature from automatic differentiation
+_LONG = 512  # entries of an array whose sums round by more than that
 
 
 class Terms(NamedTuple):
@@ -46,12 +48,42 @@ class Dense(eqx.Module):
 
     def form(self, x: Vector) -> Form:
         """The belief about x, prior included."""
-        return self._form_from(x, self.own_terms(x), 0.0)
+        curvature, rounding = self.derivative(x, self.own_gradient)
+        return self._form_from(x, self.own_terms(x)._replace(curvature=curvature), rounding)
 
     @property
-    def entries(self) -> int:
-        """How many numbers the function gives."""
-        return self.function.program.jaxpr.outvars[0].aval.size  # pyright: ignore[reportAttributeAccessIssue]
+    def exact(self) -> bool:
+        """Whether the belief's precision is the derivative of the gradient."""
+        return True
+
+    def derivative(self, x: Vector, gradient: Callable[[Vector], Vector]) -> tuple[Matrix, Array | float]:
+        """A gradient's Jacobian, and the spacings by which rounding may have moved it.
+
+        Long sums in the user's function round by hundreds of spacings, which swamps a weak direction. Taken again
+        along directions that whiten it, each is accurate in its own units, and the asymmetry shows what is left.
+        """
+        rough = self.function.with_jacobian(x, gradient)[1]
+        if self.function.largest <= _LONG:
+            return rough, _CURVATURE_ROUNDING
+        eps, eye = float(jnp.finfo(x.dtype).eps), jnp.eye(len(x), dtype=x.dtype)
+        found, frame = rough, (eye, eye, jnp.full_like(x[0], jnp.inf))
+        for damping in (eps**0.3, eps**0.7):
+            guide = lax.stop_gradient(la.symmetrise(found))
+            entries = jnp.abs(la.diagonal(guide))
+            guide += la.diagonal_matrix(jnp.where(entries > 0, damping * entries, 1))
+            inverse = la.invert(guide, jnp.zeros_like(entries), root=True)
+            root = cast(Array, inverse.root)
+            better = root, la.matmul(root.T, guide), inverse.condition
+            frame = root, back, _ = tuple(
+                jnp.where(inverse.condition < jnp.inf, *pair) for pair in zip(better, frame, strict=True)
+            )
+            along = self.function.with_jacobian(
+                jnp.zeros_like(x), lambda z, root=root: gradient(x + la.matvec(root, z))
+            )[1]
+            found = la.matmul(along, back)
+        white = lax.stop_gradient(la.matmul(frame[0].T, la.matmul(found, frame[0])))
+        skew = 0 if isinstance(self, Field) else jnp.abs(white - white.T).max()
+        return found, _CURVATURE_ROUNDING + skew / (eps * frame[2])
 
     def input_fault(self) -> Array | float:
         return 0.0 if self.prior is None else of_shape(self.prior.fault)
@@ -85,8 +117,15 @@ class Dense(eqx.Module):
     def agreement(self, old: Local, new: Local, step: Step, scale: Vector) -> Scalar:
         return energy_agreement(old, new, step)
 
-    def _form_from(self, x: Vector, terms: Terms, constant: Array | float, misfit: Array | float = 0.0) -> Form:
-        size = _CURVATURE_ROUNDING * jnp.abs(la.diagonal(terms.curvature))
+    def _form_from(
+        self,
+        x: Vector,
+        terms: Terms,
+        rounding: Array | float,
+        constant: Array | float = 0.0,
+        misfit: Array | float = 0.0,
+    ) -> Form:
+        size = rounding * jnp.abs(la.diagonal(terms.curvature))
         precision, sound = la.symmetrise(terms.curvature), jnp.zeros_like(terms.value)
         own = fresh(x, constant - terms.value, -terms.gradient, precision, sound, size, misfit)
         return own if self.prior is None else add_at(x, self.prior, own)
@@ -104,6 +143,10 @@ class Energy(Dense):
 class LeastSquares(Dense):
     data: Observations
     full: bool = eqx.field(static=True)  # whether the belief has the whole Hessian
+
+    @property
+    def exact(self) -> bool:
+        return self.full
 
     def input_fault(self) -> Array:
         return jnp.maximum(self.data.fault, super().input_fault())
@@ -137,15 +180,16 @@ class LeastSquares(Dense):
         return (jnp.abs(u) <= eps**0.375 + _NOISE * eps * spacing).all()
 
     def form(self, x: Vector) -> Form:
-        terms = self.own_terms(x)
+        terms, rounding = self.own_terms(x), _CURVATURE_ROUNDING
         if self.full:
-            terms = terms._replace(curvature=self.function.with_jacobian(x, self.own_gradient)[1])
+            curvature, rounding = self.derivative(x, self.own_gradient)
+            terms = terms._replace(curvature=curvature)
         # The rounding of the predictions is independent from one to the next, so its effects add in squares.
         u, _, spacing = lax.stop_gradient(self._linearised(x))
         eps, jitter = float(jnp.finfo(x.dtype).eps), 0.25 * spacing
         pull = lax.stop_gradient(self.data.loss(u)[1]) * u * (eps * jitter)
         misfit, blur = (la.pairwise_sum(term * term, 0) for term in (pull, eps * jitter))
-        form = self._form_from(x, terms, self.data.log_normaliser, jnp.sqrt(misfit) / eps)
+        form = self._form_from(x, terms, rounding, self.data.log_normaliser, jnp.sqrt(misfit) / eps)
         count = la.pairwise_sum(self.data.observed.astype(x.dtype).ravel(), 0)
         coarse = flag(blur > MEAN_TOLERANCE**2 * count, Fault.COARSE, x.dtype)
         return form._replace(fault=worst(form.fault, coarse))

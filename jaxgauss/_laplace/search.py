@@ -58,6 +58,7 @@ class Step(NamedTuple):
 
 class Found(NamedTuple):
     x: Vector
+    diagonal: Vector  # of the curvature
     fault: Int[Array, ""]
     steps: Int[Array, ""]
 
@@ -183,4 +184,4 @@ def search(problem: Problem, start: Vector, max_steps: Int[Array, ""]) -> Found:
     nothing, far = jnp.zeros_like(start), jnp.full_like(blank.value, jnp.inf)
     state = _State(start, blank, nothing, far, Step(nothing, nothing), far, jnp.int32(-1), jnp.int32(_RUNNING))
     end = lax.while_loop(lambda s: s.fault == _RUNNING, turn, state)
-    return Found(end.x, end.fault, end.steps)
+    return Found(end.x, end.local.diagonal, end.fault, end.steps)

@@ -1,5 +1,6 @@
 """From a search's last point to a belief: a last check, implicit derivatives, and keeping failures apart."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -18,11 +19,12 @@ from .._beliefs.refusal import Fault, flag, worst
 from .problems import Dense, Energy, Field, Matrix
 from .search import Found, Vector, curved, least_damping, search
 
+_MOST_SHIFT = 0.3
 _MOST_CUT = 4096  # entries of an array that is copied for each member to keep a failure out of its gradient
 
 
 def _in_tiles(f: Callable[..., Any], problem: Dense, x: Vector, *rest: Any) -> Any:
-    entries, forward = len(x) * problem.entries, problem.function.forward
+    entries, forward = len(x) * math.prod(problem.function.shape), problem.function.forward
     return la.memberwise(f, len(x), problem, x, *rest, entries=entries, derivatives=forward)
 
 
@@ -43,13 +45,19 @@ def _level_both_ways(problem: Dense, x: Vector, hessian: Matrix) -> Bool[Array, 
         tilt = jnp.abs(move * there.gradient).sum() if isinstance(problem, Field) else jnp.abs(there.value - here.value)
         return tilt <= 16 * seen.sum() + (0 if isinstance(problem, Field) else here.noise)
 
-    return problem.fits_exactly(x) | (jax.vmap(level)(jnp.stack([-flat, 16 * flat])).all() & la.semidefinite(hessian))
+    # Too few readings are fitted exactly along a curve. Curvature that has underflowed is no such case.
+    seen = curved(here.diagonal)
+    too_few = problem.fits_exactly(x) & seen.any() & (seen | (here.diagonal == 0)).all()
+    return too_few | (jax.vmap(level)(jnp.stack([-flat, 16 * flat])).all() & la.semidefinite(hessian))
 
 
 def _settle(problem: Dense, start: Vector, max_steps: Array) -> Found:
-    """Search, then judge the end by the whole Hessian, and take one Newton step with it."""
-    x, fault, steps = search(problem, start, max_steps)
-    gradient, hessian = problem.function.with_jacobian(x, problem.gradient)
+    """Search, then judge the end by the whole Hessian, and take one Newton step with it.
+
+    The diagonal that comes back is the one that the belief should have, or NaN if no step was taken.
+    """
+    x, diagonal, fault, steps = search(problem, start, max_steps)
+    gradient, (hessian, _) = problem.gradient(x), problem.derivative(x, problem.gradient)
     inverse, condition = problem.inverse(hessian)
     newton, ended = la.matvec(inverse, gradient), fault == 0
     sharp = _sharp(condition) & la.fold(jnp.logical_and, curved(la.diagonal(hessian)))
@@ -58,13 +66,15 @@ def _settle(problem: Dense, start: Vector, max_steps: Array) -> Found:
         lambda: sharp,
         lambda: sharp | _level_both_ways(problem, x, la.symmetrise(hessian)),
     )
-    x = jnp.where(ended & sharp & (la.dot(gradient, newton) <= MEAN_TOLERANCE**2), x - newton, x)
-    return Found(x, jnp.where(ended & ~sound, jnp.int32(Fault.CURVATURE), fault), steps)
+    stepped = ended & sharp & (la.dot(gradient, newton) <= MEAN_TOLERANCE**2)
+    why = jnp.where(jnp.isfinite(gradient.sum()), jnp.int32(Fault.CURVATURE), jnp.int32(Fault.BAD_START))
+    diagonal = jnp.where(stepped, la.diagonal(hessian) if problem.exact else diagonal, jnp.nan)
+    return Found(jnp.where(stepped, x - newton, x), diagonal, jnp.where(ended & ~sound, why, fault), steps)
 
 
 def _sensitivity(problem: Dense, x: Vector) -> Matrix:
     """The inverse Hessian, over the coordinates that it pins down."""
-    hessian = problem.function.with_jacobian(x, problem.gradient)[1]
+    hessian = problem.derivative(x, problem.gradient)[0]
     inverse, condition = problem.inverse(hessian)
 
     def partly() -> Matrix:
@@ -84,9 +94,7 @@ def _mode(problem: Dense, x: Vector) -> Vector:
 @partial(_mode.defjvp, symbolic_zeros=True)
 def _mode_jvp(primals: tuple, tangents: tuple) -> tuple[Vector, Vector]:
     problem, x = primals[0], _mode(*primals)
-    moving = jax.tree.map(lambda t: not isinstance(t, jax.custom_derivatives.SymbolicZero), tangents[0])
-    part, rest = eqx.partition(problem, moving)
-    _, push = jax.jvp(lambda part: eqx.combine(part, rest).gradient(x), (part,), (eqx.filter(tangents[0], moving),))
+    _, push = la.jvp_of_moving(lambda problem: problem.gradient(x), (problem,), tangents[:1])
     return x, -la.matvec(_sensitivity(problem, x), push)
 
 
@@ -115,7 +123,9 @@ def expand(problem: Energy, x: Vector, fault: Array) -> Form:
     def examine(problem: Energy, x: Vector) -> Array:
         local = problem.local(x)
         finite = jnp.isfinite(local.value + (0 * local.gradient + 0 * x).sum() + (0 * local.curvature).sum())
-        saddle = flag(~la.semidefinite(la.symmetrise(local.curvature)), Fault.SADDLE, x.dtype)
+        saddle = flag(
+            ~la.semidefinite(la.symmetrise(problem.derivative(x, problem.gradient)[0])), Fault.SADDLE, x.dtype
+        )
         return worst(saddle, flag(~finite, Fault.BAD_START, x.dtype))
 
     fault = worst(fault, _in_tiles(examine, *lax.stop_gradient((problem, x))))
@@ -126,7 +136,7 @@ def upgrade(
     problem: Dense, start: Vector, max_steps: Array, lenient: bool
 ) -> tuple[Form, Vector, Bool[Array, ""], Int[Array, ""]]:
     """The belief at the mode, the last point, whether the search converged, and its steps."""
-    x, code, steps = _in_tiles(_settle, *lax.stop_gradient((problem, start)), max_steps)
+    x, diagonal, code, steps = _in_tiles(_settle, *lax.stop_gradient((problem, start)), max_steps)
     given = jnp.asarray(problem.input_fault(), x.dtype)
     excused = (code != int(Fault.BAD_START)) & lenient
     fault = worst(given, jnp.where(excused, 0, code).astype(x.dtype))
@@ -134,4 +144,9 @@ def upgrade(
     def build(problem: Dense) -> Form:
         return _in_tiles(lambda problem, x: problem.form(_mode(problem, x)), problem, x)
 
-    return _apart(build, problem, fault), x, (code == 0) & (given == 0), steps
+    form = _apart(build, problem, fault)
+    # If so small a step changed the curvature, as when an amplitude goes to zero, the curvature is an accident.
+    shifted = jnp.abs(lax.stop_gradient(la.diagonal(form.precision)) - diagonal) > _MOST_SHIFT * diagonal
+    fragile = la.fold(jnp.logical_or, shifted) & (fault == 0)
+    form = form._replace(fault=worst(form.fault, flag(fragile & (not lenient), Fault.CURVATURE, x.dtype)))
+    return form, x, (code == 0) & (given == 0) & ~fragile, steps

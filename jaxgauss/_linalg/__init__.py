@@ -4,15 +4,18 @@ from .elementwise import diagonal, diagonal_matrix, everywhere, fold, patch, rec
 from .elimination import asymmetry_tolerance
 from .inverse import Inverse, asymmetric, cholesky, eigh, invert, semidefinite
 from .lanes import settled
+from .pivoting import UNROLLED, general_inverse, triangle
 from .precise import precise_affine
 from .primitive import broadcast_batch
 from .products import dot, gram, matmul, matvec
 from .rank import independent
+from .sharing import jvp_of_moving, moving, sharing
 from .sums import pairwise_sum, segment_sum, two_sum
 from .tiles import memberwise
 
 __all__ = [
     "Inverse",
+    "UNROLLED",
     "asymmetric",
     "asymmetry_tolerance",
     "broadcast_batch",
@@ -23,12 +26,15 @@ __all__ = [
     "eigh",
     "everywhere",
     "fold",
+    "general_inverse",
     "gram",
     "independent",
     "invert",
+    "jvp_of_moving",
     "matmul",
     "matvec",
     "memberwise",
+    "moving",
     "pairwise_sum",
     "patch",
     "precise_affine",
@@ -36,6 +42,8 @@ __all__ = [
     "segment_sum",
     "semidefinite",
     "settled",
+    "sharing",
     "symmetrise",
+    "triangle",
     "two_sum",
 ]

@@ -82,11 +82,11 @@ def _mark(f: Callable[..., T], args: Sequence[Any], mapped: Sequence[bool], rank
         closed, types = jax.make_jaxpr(f, return_shape=True)(*args)
         if closed.effects:
             return f(*args)
-        jaxpr, _ = pe.dce_jaxpr(closed.jaxpr, True, instantiate=True) if not closed.consts else (closed.jaxpr, None)
-        member, operands = ClosedJaxpr(jaxpr, closed.consts), jax.tree.leaves(args)
-        if any(isinstance(x, jax.core.Tracer) for x in closed.consts):  # what f closes over becomes operands
-            member = jax.make_jaxpr(partial(jax.core.eval_jaxpr, jaxpr))(closed.consts, *operands)
-            operands = [*closed.consts, *operands]
+        operands = jax.tree.leaves(args)
+        if consts := closed.consts:  # what f closes over may be traced, so it becomes operands
+            closed = jax.make_jaxpr(partial(jax.core.eval_jaxpr, closed.jaxpr))(consts, *operands)
+            operands = [*consts, *operands]
+        member = closed if closed.consts else ClosedJaxpr(pe.dce_jaxpr(closed.jaxpr, True, instantiate=True)[0], [])
         entries, derivatives = options
         results = _tiled.bind(
             *operands,

@@ -166,3 +166,17 @@ def test_data_that_float32_erases_is_refused(dtype, rng):
 def test_bad_input(options, error, text):
     with pytest.raises(error, match=text):
         jg.laplace_least_squares(lambda x: x, **({"x0": [0, 0], "y": [1, 2], "std": 1} | options))
+
+
+@pytest.mark.parametrize(
+    ("f", "start", "y", "why"),
+    [
+        (jnp.exp, [0], [0], "did not converge"),
+        (lambda p: p[0] * jnp.exp(-p[1] * jnp.arange(4.0)), [1, 1], np.zeros(4), "improper|did not converge"),
+        (lambda p: 1e-9 * p * p, [0], [1e-9], "curvature"),
+        (lambda p: p * jnp.array([1, 1, jnp.nan]), [0], [1, 2, np.nan], "not finite"),
+    ],
+)
+def test_a_fit_with_no_mode_has_no_mean(f, start, y, why):
+    with pytest.raises(jg.BeliefError, match=why):
+        _ = jg.laplace_least_squares(f, start, y, std=0.1).mean

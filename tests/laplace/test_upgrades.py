@@ -118,7 +118,13 @@ def test_an_equilibrium_passes_on_uncertainty_as_monte_carlo_does(method, rng):
     weights, belief = 0.3 * rng.normal(size=(2, 2)), jg.Gaussian.from_moments([0.5, -0.3], std=0.03)
 
     def equilibrium(x):
-        return jg.laplace_root(lambda z: z - jnp.tanh(weights @ z + x), jnp.zeros(2)).mean
+        def iterate(residual, z):
+            return jax.lax.fori_loop(0, 60, lambda _, z: z - residual(z), z)
+
+        def solve(linear, b):
+            return jnp.linalg.solve(jax.jacobian(linear)(b), b)
+
+        return jax.lax.custom_root(lambda z: z - jnp.tanh(weights @ z + x), jnp.zeros(2), iterate, solve)
 
     pushed = belief.predict(jg.linearize(equilibrium, belief, method=method))
     xs, zs = np.asarray(belief.sample(jax.random.key(0), 100_000)), np.zeros((100_000, 2))
@@ -134,3 +140,31 @@ def test_a_function_with_only_a_reverse_rule():
     assert_allclose(jg.linearize(cube, jg.Dirac([2.0])).matrix, [[12]])
     slope = jax.grad(lambda y: jg.laplace_least_squares(cube, [1.0], y, std=1).mean[0])(jnp.array([8.0]))
     assert_allclose(slope, 1 / 12)
+
+
+@pytest.mark.parametrize("dtype", [np.float32])
+def test_long_sums_do_not_spoil_a_weak_direction(dtype, rng):
+    u = rng.normal(size=100_000)
+    rows, y = np.c_[np.ones_like(u), 2000 + 20 * u].astype(dtype), rng.random(len(u)) < 1 / (1 + np.exp(-0.3 * u))
+
+    def energy(w, rows, y):
+        return (jax.nn.softplus(rows @ w) - y * (rows @ w)).sum()
+
+    result = jg.laplace(energy, [0, 0], args=(rows, y.astype(dtype)))
+    chance = 1 / (1 + np.exp(-rows.astype(float) @ np.asarray(result.mean, float)))
+    assert_allclose(result.std, np.sqrt(np.diag(np.linalg.inv(rows.T * (chance * (1 - chance)) @ rows))), rtol=0.02)
+
+
+@pytest.mark.parametrize("dtype", [np.float32])
+def test_digits_that_float32_loses_are_refused(dtype):
+    for stamps in (1.7e9 + np.arange(0, 1000.0, 50), np.array([1_700_000_000_000, 1_800_000_000_000])):
+        with pytest.raises(jg.BeliefError, match="Subtract an origin"):
+            jg.laplace(lambda x, t: x * x, 0.0, args=(stamps,))
+    with pytest.raises(jg.BeliefError, match="too coarse"):
+        jg.linearize(lambda x: x + 1e5, jg.Gaussian.from_moments(0, std=1e-3), std=1e-4, method="sigma")
+
+
+def test_lists_of_traced_numbers_and_masks_for_lists_of_arrays():
+    cov = jax.jit(lambda a: jg.laplace_at(lambda x, c: (c * x * x).sum(), [a, 0.0], args=([a, 2.0],)).cov)(1.0)
+    assert_allclose(cov, np.diag([0.5, 0.25]))
+    assert jg.laplace_at(lambda x: x[1] @ x[1], [jnp.zeros(2), jnp.zeros(3)], free=[False, True]).dim == 3

@@ -1,0 +1,1 @@
+"""Kalman chains: filter, smoother and score."""

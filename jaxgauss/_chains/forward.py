@@ -1,0 +1,166 @@
+"""The forward pass: means, their dependence on the unknowns δ, and how far rounding may have moved them."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float
+
+from .. import _linalg as la
+from .._beliefs import readout
+from .._beliefs.form import Form, move, rescale
+from .._beliefs.noise import VARIANCE_TOLERANCE
+from .._beliefs.refusal import Fault, flag, worst
+from .chain import Chain, Link
+from .gains import Gain, Spread, spreads
+from .sweeps import Carry, sweep
+from .unknowns import resolve
+
+_SIGNS = 256  # steps after which the signs of the simulated rounding repeat
+
+
+class Track(NamedTuple):
+    """k columns that went through the filter."""
+
+    predicted: Float[Array, "T d k"]
+    filtered: Float[Array, "T d k"]
+    white: Float[Array, "T m k"]  # innovations
+    size: Float[Array, "T m k"]  # of the terms behind those
+    next: Float[Array, "d k"]
+
+
+def follow(chain: Chain, gains: Gain, start: Array, readings: Array | None, pushes: Array | None) -> Track:
+    """Filter columns from `start`, with readings (T, m, k) and with pushes (T, d, k) after each transition."""
+
+    def step(carry: Carry, move: Link, sensor: Link, row: tuple) -> tuple[Carry, tuple]:
+        predicted, (gain, whitener, reading, push) = carry.columns, row
+        assert predicted is not None
+        innovation, size = -la.matmul(sensor.matrix, predicted), la.matmul(jnp.abs(sensor.matrix), jnp.abs(predicted))
+        if reading is not None:
+            innovation, size = innovation + reading, size + jnp.abs(reading)
+        filtered = predicted + la.matmul(gain, innovation)
+        ahead, size = la.matmul(move.matrix, filtered), lax.stop_gradient(la.matmul(jnp.abs(whitener), size))
+        return Carry(ahead if push is None else ahead + push), (
+            predicted,
+            filtered,
+            la.matmul(whitener, innovation),
+            size,
+        )
+
+    def transport(move: Link, sensor: Link, row: tuple) -> Array:
+        return gains._replace(gain=row[0]).onward(move, sensor)[1]
+
+    end, rows = sweep(chain, step, transport, Carry(start), (gains.gain, gains.whitener, readings, pushes))
+    return Track(*rows, end.columns)
+
+
+class Means(NamedTuple):
+    """The means at δ = 0 are `reference` plus `track`."""
+
+    reference: Float[Array, "T+1 d"]
+    track: Track
+    shift: Float[Array, " d"]  # of δ's origin from the prior's anchor
+    prior: Form  # of δ
+    posterior: Form
+    blur: Float[Array, ""]  # of the means, in standard deviations
+
+
+class Run(NamedTuple):
+    spreads: Spread
+    last_cov: Float[Array, "d d"]
+    reach: Track  # of δ, whose white innovations are minus the readings' dependence on it
+    means: Means
+    fault: Float[Array, ""]  # of everything
+
+    @property
+    def terms(self) -> Float[Array, " T"]:
+        """Each step's log density at δ = 0."""
+        return _terms(self.spreads.gain, self.means.track)
+
+
+def _terms(gains: Gain, track: Track) -> Array:
+    return gains.log_normaliser - 0.5 * la.fold(jnp.add, track.white[..., 0] ** 2)
+
+
+def informed(prior: Form, log_density: Array, slope: Array, precision: Array, spread: Array) -> Form:
+    """δ's form after some readings. Arguments may start with a time axis, which the prior then has too."""
+    seen = lax.stop_gradient(la.diagonal(precision))
+    # Readings that cancel to a residue must not look like knowledge, so that is judged against 1/D.
+    floor = jnp.where(seen > 0, 16 * jnp.finfo(seen.dtype).eps / jnp.broadcast_to(spread, seen.shape), 0)
+    rounding = prior.rounding._replace(curvature=prior.rounding.curvature + 2 * seen + lax.stop_gradient(floor))
+    form = prior._replace(slope=prior.slope + slope, precision=prior.precision + precision, rounding=rounding)
+    return rescale(form, log_density, prior.fault)
+
+
+def _simulated_rounding(size: Float[Array, "T d"]) -> Float[Array, "T d"]:
+    half = np.random.default_rng(0).choice(np.array([-1, 1], size.dtype), (_SIGNS // 2, size.shape[1]))
+    signs = np.random.default_rng(1).permutation(np.concatenate([half, -half]))
+    return jnp.sqrt(size) * jnp.tile(signs, (-(-len(size) // _SIGNS), 1))[: len(size)]
+
+
+def run(chain: Chain) -> Run:
+    (steps, rows), dim, start = chain.ys.shape, len(chain.start.spread), chain.start
+    dtype, eps = chain.ys.dtype, float(jnp.finfo(chain.ys.dtype).eps)
+    last_cov, found = spreads(chain)
+    gains = found.gain
+    reach = follow(chain, gains, start.reach * jnp.eye(dim, dtype=dtype), None, None)
+    design = -reach.white.reshape(steps * rows, dim)
+    information = la.symmetrise(la.gram(design, design))
+
+    # A rounding of the covariance travels as the square of an error of the state, so one column samples them all.
+    still, held = lax.stop_gradient((chain, gains))
+    probe = follow(still, held, jnp.zeros((dim, 1), dtype), None, _simulated_rounding(found.size)[..., None])
+    wobble = eps * (0.5 * la.fold(jnp.add, probe.white[..., 0] ** 2) + gains.cancelled)
+    slowness = 1 / jnp.maximum(held.explained, 1 / steps)
+
+    def means(reference: Array, shift: Array, readings: Array, pushes: Array) -> Means:
+        first = ((start.form.anchor - reference[0]) + shift) + start.lost
+        readings = jnp.where(chain.observed, readings, 0)[..., None]
+        track = follow(chain, gains, first[:, None], readings, jnp.broadcast_to(pushes, (steps, dim))[..., None])
+        white, blur = track.white.reshape(steps * rows, 1), 0.25 * eps * track.size[..., 0]
+        prior = move(start.form, shift)._replace(anchor=jnp.zeros_like(shift))
+        total = la.pairwise_sum(_terms(gains, track), 0)
+        posterior = informed(prior, total, la.gram(design, white)[:, 0], information, start.spread)
+        # The steps round independently, so their errors add in squares.
+        errors = la.fold(jnp.add, (blur * lax.stop_gradient(track.white[..., 0])) ** 2) + 0.5 * wobble**2
+        level = posterior.rounding.level + jnp.sqrt(errors.sum()) / eps
+        posterior = posterior._replace(rounding=posterior.rounding._replace(level=level))
+        return Means(reference, track, shift, prior, posterior, (blur * slowness).max())
+
+    def refined(rough: Means, _: None) -> tuple[Means, None]:
+        """Filter the deviations from the last means, with residuals in extended precision."""
+        track = jnp.concatenate([rough.track.predicted[..., 0], rough.track.next.T])
+        reference, shift = lax.stop_gradient((rough.reference + track, rough.shift + resolve(rough.posterior).mean))
+        (expected, rest), (ahead, more) = chain.sensor.map.at(reference[:-1]), chain.move.map.at(reference[:-1])
+        rest = rest if chain.ys_lost is None else rest - chain.ys_lost
+        return means(reference, shift, (chain.ys - expected) - rest, (ahead - reference[1:]) + more), None
+
+    def offset(link: Link) -> Array:
+        return link.map.parts.offset - la.matvec(link.matrix, link.map.parts.about)
+
+    readings = chain.ys - jnp.broadcast_to(offset(chain.sensor), chain.ys.shape)
+    rough = means(jnp.zeros((steps + 1, dim), dtype), jnp.zeros(dim, dtype), readings, offset(chain.move))
+    # Data far from the origin, or from a flat prior's anchor, take two more rounds.
+    step = lax.stop_gradient(rough.posterior.slope)
+    far = eps * la.dot(
+        step, step / jnp.maximum(lax.stop_gradient(la.diagonal(rough.posterior.precision)), jnp.finfo(dtype).tiny)
+    )
+    fine = jnp.maximum(rough.blur, far) <= eps**0.5
+    best = lax.cond(la.everywhere(fine), lambda: rough, jax.checkpoint(lambda: lax.scan(refined, rough, length=2)[0]))
+
+    worst_wobble = wobble.max()
+    fault = worst(
+        flag(~(best.blur <= readout.MEAN_TOLERANCE), Fault.ROUNDED_CHAIN, dtype),
+        flag(~(worst_wobble <= 4 * VARIANCE_TOLERANCE), Fault.ROUNDED_CHAIN, dtype),
+        flag(gains.cancelled.max() == jnp.inf, Fault.KNOWN_READING, dtype),
+    )
+    return Run(found, last_cov, reach, best, fault)
+
+
+def evidence(found: Run) -> tuple[readout.Logarithm, la.Inverse]:
+    """The log evidence, and the covariance of δ with its root."""
+    solved = readout.solve(found.means.posterior, root=True)
+    total = readout.integral(found.means.posterior, solved)
+    return total._replace(fault=jnp.where(found.fault != 0, found.fault, total.fault)), solved.inverse

@@ -1,0 +1,158 @@
+"""The filter and the smoother as users call them."""
+
+from functools import partial
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from .._beliefs.arrays import Data, Inputs
+from .._beliefs.construct import observation
+from .._beliefs.dirac import Dirac, Point
+from .._beliefs.form import Form
+from .._beliefs.gaussian import Gaussian
+from .._beliefs.linear import LinearGaussian
+from .._beliefs.noise import Noise
+from .._beliefs.readout import Logarithm
+from .._beliefs.refusal import of_shape, refuse, worst
+from .._laplace.functions import float_dtypes
+from .._laplace.linearize import vector_function
+from .chain import Chain, Link, start_of
+from .extended import Curve, linearised
+from .models import NonlinearGaussian, PerStep
+from .results import Filtered, Smoothed
+from .score import log_evidence
+
+Model = LinearGaussian | NonlinearGaussian | PerStep
+
+MAX_WIDTH = 1024  # of a state or a reading; each step keeps matrices of that size
+
+
+def kalman_filter(
+    prior: Gaussian | Dirac, transition: Model, sensor: Model, ys: Data, *, parallel: bool = False
+) -> Filtered:
+    """Each state given the readings up to it, for x[t + 1] ~ transition(x[t]) and ys[t] ~ sensor(x[t]).
+
+    `prior` is over the state that `ys[0]` observes, and may be flat in any directions. `ys` is (T, m), and NaN is
+    missing, so missing rows at the end give forecasts. Either noise may be singular or absent. Use `vmap` for a
+    batch. `parallel` gives the same answers by an associative scan, for long series on accelerators.
+
+    >>> walk, gauge = jg.LinearGaussian([[1]], var=1), jg.LinearGaussian([[1]], var=1)
+    >>> np.round(jg.kalman_filter(jg.Gaussian.flat(1), walk, gauge, [[1], [4], [None]]).mean[:, 0], 4).tolist()
+    [1.0, 3.0, 3.0]
+    """
+    return Filtered(*_run("kalman_filter", prior, transition, sensor, ys, parallel))
+
+
+def kalman_smoother(
+    prior: Gaussian | Dirac, transition: Model, sensor: Model, ys: Data, *, parallel: bool = False
+) -> Smoothed:
+    """Each state given all the readings. The arguments are those of `kalman_filter`.
+
+    >>> walk, gauge = jg.LinearGaussian([[1]], var=1), jg.LinearGaussian([[1]], var=1)
+    >>> np.round(jg.kalman_smoother(jg.Gaussian.flat(1), walk, gauge, [[1], [4]]).mean[:, 0], 4).tolist()
+    [2.0, 3.0]
+    """
+    return Smoothed(*_run("kalman_smoother", prior, transition, sensor, ys, parallel))
+
+
+def _run(what: str, prior: Any, transition: Model, sensor: Model, ys: Data, parallel: bool) -> tuple[Chain, Logarithm]:
+    if not isinstance(prior, Gaussian | Dirac):
+        raise TypeError(f"prior must be a Gaussian or a Dirac, got {type(prior).__name__}.")
+    if prior.batch_shape:
+        raise ValueError(f"prior must be one belief, got batch shape {prior.batch_shape}. Use vmap for a batch.")
+    given = {"transition": transition, "sensor": sensor}
+    models = {name: model.model if isinstance(model, PerStep) else model for name, model in given.items()}
+    dtypes = [prior.dtype]
+    for name, model in models.items():
+        if not isinstance(model, LinearGaussian | NonlinearGaussian):
+            raise TypeError(
+                f"{name} must be a LinearGaussian, or a function with its noise in a NonlinearGaussian; got "
+                f"{type(model).__name__}."
+            )
+        dtypes += model._dtypes if isinstance(model, LinearGaussian) else float_dtypes((model._noise, model._args))
+    inputs = Inputs(*dtypes, ys=ys)
+    readings = inputs.array("ys")
+    if readings.ndim != 2 or not len(readings):
+        raise ValueError(
+            f"ys must have shape (T, m) with at least one row, got {readings.shape}. Write a series of scalars as "
+            "ys[:, None], and use vmap for a batch."
+        )
+    if max(prior.dim, readings.shape[1]) > MAX_WIDTH:
+        raise ValueError(
+            f"a chain's states and readings have at most {MAX_WIDTH} entries, got {prior.dim} and {readings.shape[1]}. "
+            "Time is the first axis of ys."
+        )
+    links = [
+        _link(
+            name, models[name], len(readings) if isinstance(given[name], PerStep) else None, (rows, prior.dim), inputs
+        )
+        for name, rows in zip(given, (prior.dim, readings.shape[1]), strict=True)
+    ]
+    found, fault = _open(prior._form, *links, readings, inputs.remainder("ys"), bool(parallel))
+    return refuse(what, found, fault)
+
+
+def _link(name: str, model: Any, steps: int | None, shape: tuple[int, int], inputs: Inputs) -> Any:
+    """Check a model's shapes. `steps` is None unless it varies in time."""
+
+    def require_batch(part: str, batch: tuple[int, ...], optional: bool = False) -> None:
+        if steps is None and batch:
+            raise ValueError(
+                f"the {name}'s {part} has batch shape {batch}. If that axis is time, pass per_step(model); for a batch "
+                "of chains use vmap."
+            )
+        if steps is not None and batch != (steps,) and (batch or not optional):
+            raise ValueError(
+                f"the {name}'s {part} under per_step must have one row for each of the {steps} rows of ys, got batch "
+                f"shape {batch}. The last transition leads to next_prior."
+            )
+
+    if isinstance(model, LinearGaussian):
+        require_batch("model", model.batch_shape)
+        if model.matrix.shape[-2:] != shape:
+            raise ValueError(f"the {name}'s matrix must be {shape} to fit the prior and ys, got {model.matrix.shape}.")
+        return model
+
+    data, fixed = eqx.partition(model._args, lambda leaf: steps is not None and eqx.is_array(leaf))
+    for leaf in jax.tree.leaves(data):
+        require_batch("args", leaf.shape[:1])
+    if steps is None:
+        function = vector_function(model._f, shape[1], inputs.dtype, model._args, model._method)
+    else:
+        data = jax.tree.map(jnp.asarray, data)
+        first = (jax.tree.map(lambda x: x[0], data),)
+        function = vector_function(
+            lambda x, row: model._f(x, *eqx.combine(row, fixed)), shape[1], inputs.dtype, first, model._method
+        )
+        function = eqx.tree_at(lambda function: function.arguments, function, jax.tree.leaves(data))
+    if function.shape != shape[:1]:
+        raise ValueError(f"the {name}'s function must return shape {shape[:1]} to fit, got {function.shape}.")
+    ((kind, value),) = (model._noise or {"var": 0}).items()
+    noise = Noise(jnp.asarray(Inputs(inputs.dtype, **{kind: value}).array(kind)), kind).shaped(shape[0])
+    require_batch(kind, noise.batch_shape, optional=True)
+    return Curve(function, noise if steps is None else noise.broadcast((steps,)), model._method, steps is not None)
+
+
+@partial(jax.jit, static_argnums=5)
+def _open(
+    prior: Form | Point, move: Any, sensor: Any, ys: Array, ys_lost: Array | None, parallel: bool
+) -> tuple[tuple[Chain, Logarithm], Array]:
+    ys, observed, bad_ys = observation(ys)
+    links, faults = [], [bad_ys.max(), of_shape(prior.fault).astype(ys.dtype)]
+    for link in (move, sensor):
+        if isinstance(link, LinearGaussian):
+            link, fault = Link.of(link._map, link._noise, bool(link.batch_shape), ys.dtype)
+            faults.append(fault)
+        links.append(link)
+    if any(isinstance(link, Curve) for link in links):
+        *links, fault = linearised(prior, links[0], links[1], ys, observed)
+        faults.append(fault)
+    start = start_of(prior, *links)
+    chain = Chain(start, links[0], links[1], ys, ys_lost, observed, parallel)
+    total, fault = log_evidence(chain), jax.lax.stop_gradient(worst(start.form.fault, *faults))
+    # The faults join the chain only now, so that series with one model still share it.
+    chain = eqx.tree_at(lambda chain: chain.start.form.fault, chain, fault)
+    return (chain, total._replace(fault=jnp.where(fault != 0, fault, total.fault))), of_shape(fault)

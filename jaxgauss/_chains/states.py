@@ -1,0 +1,111 @@
+"""Every step's state, filtered or smoothed, as an affine function of δ plus noise."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float
+
+from .. import _linalg as la
+from .._beliefs.affine import Affine, PreciseAffine
+from .._beliefs.form import Form, broadcast
+from .._beliefs.noise import VARIANCE_TOLERANCE, Noise
+from .._beliefs.predict import predict
+from .._beliefs.refusal import Fault, flag
+from .backward import Back, backward, transposed
+from .chain import Chain, Link
+from .forward import Run, informed
+from .gains import Gain
+from .sweeps import Carry, sweep
+
+
+class States(NamedTuple):
+    """x = reference + mean + reach δ + N(0, cov). δ's form has the time axis only if it changes."""
+
+    unknowns: Form
+    reference: Float[Array, "*T d"]
+    mean: Float[Array, "*T d"]
+    reach: Float[Array, "*T d d"]
+    cov: Float[Array, "*T d d"]
+
+    def belief(self) -> tuple[Form, Array]:
+        offset, lost = la.two_sum(self.reference, self.mean)
+        zeros = Affine(jnp.zeros_like(self.reach), lost, jnp.zeros_like(lost))
+        affine = PreciseAffine(zeros._replace(matrix=self.reach, offset=offset), zeros)
+        form, fault = predict(self.unknowns, affine, Noise(self.cov, "cov"), self.cov.dtype)
+        # The covariance is indefinite only by the residue of a direction with no variance.
+        singular = jnp.where(form.fault == int(Fault.BAD_COVARIANCE), int(Fault.INFINITE_PRECISION), form.fault)
+        return form._replace(fault=singular), fault
+
+
+def unknowns_so_far(chain: Chain, found: Run) -> Form:
+    """δ's form after each step."""
+    design, white = -found.reach.white, found.means.track.white
+    sums = found.terms, la.matmul(design.mT, white)[..., 0], la.matmul(design.mT, design)
+    prior = broadcast(found.means.prior, (len(white),), white.dtype)
+    return informed(prior, *(jnp.cumsum(x, 0) for x in sums), chain.start.spread)
+
+
+def filtered(chain: Chain, found: Run) -> States:
+    reference, track = found.means.reference[:-1], found.means.track
+    return States(
+        unknowns_so_far(chain, found), reference, track.filtered[..., 0], found.reach.filtered, found.spreads.filtered
+    )
+
+
+def following(found: Run) -> States:
+    """The prediction for the step after the last."""
+    means = found.means
+    return States(means.posterior, means.reference[-1], means.track.next[:, 0], found.reach.next, found.last_cov)
+
+
+def smoothed(chain: Chain, found: Run) -> tuple[States, Float[Array, "T d d"], Array]:
+    """The states, each one's covariance with the next given δ, and a fault.
+
+    The smoothed error is (I − PN) e − P ω, where e is the predicted error and ω is the part of r that comes from
+    later noise. Its covariance is a sum of squares, where the usual P − PNP cancels after a long gap.
+    """
+    spreads, means, dtype = found.spreads, found.means, chain.ys.dtype
+
+    def emit(step: Back, row: tuple[Array, Array]) -> tuple:
+        (columns, cov), (slope, curvature) = row, step.now
+        assert slope is not None and curvature is not None
+        left = jnp.eye(len(cov), dtype=dtype) - la.matmul(cov, curvature)
+        return columns + la.matmul(cov, slope), left, step.later.square, step.leak
+
+    columns = jnp.concatenate([means.track.predicted, found.reach.predicted], -1)
+    white = jnp.concatenate([means.track.white, found.reach.white], -1)
+    _, (columns, left, curvature, leak) = backward(chain, spreads.gain, white, emit, (columns, spreads.predicted))
+
+    def step(later: Carry, move: Link, sensor: Link, row: tuple[Gain, Array, Array, Array, Array]) -> tuple:
+        own, cov, left, curvature, leak = row
+        assert later.square is not None
+        gain, transport = own.onward(move, sensor)
+        pushed, leaked = move.noise_times(curvature), sensor.noise_times(leak.T)
+        ahead = la.matmul(transport.T, la.matmul(curvature, pushed) + later.square)
+        noise = la.matmul(leak, leaked) + la.matmul(ahead, transport)
+        kept, carried = la.matmul(left, cov), la.matmul(transport, cov)
+        total = la.matmul(kept, left.T) + la.matmul(la.matmul(cov, noise), cov)
+        size = la.matvec(left * left, la.diagonal(cov)) + la.matvec(cov * cov, la.diagonal(noise))
+        # Covariances of this smoothed error with the next step's e, and with minus its ω.
+        with_error = la.matmul(transport, kept.T) + la.matmul(la.matmul(gain, leaked), cov) - la.matmul(pushed, carried)
+        return Carry(square=noise), (total, size, with_error, la.matmul(later.square, carried))
+
+    end, rows = Carry(square=jnp.zeros_like(found.last_cov)), (spreads.gain, spreads.predicted, left, curvature, leak)
+    _, (cov, size, with_error, with_noise) = sweep(chain, step, transposed, end, rows, reverse=True)
+    lagged = la.matmul(left[1:], with_error[:-1]) + la.matmul(spreads.predicted[1:], with_noise[:-1])
+
+    # An exact sensor can leave a variance of zero, which has no relative error.
+    eps, reach = jnp.finfo(dtype).eps, columns[..., 1:]
+    excused = jnp.where((chain.sensor.var == 0).any(), eps**0.5 * la.diagonal(spreads.predicted), 0)
+    least = la.diagonal(cov) + la.matvec(reach * reach, chain.start.spread)
+    blurred = lax.stop_gradient(eps * size > VARIANCE_TOLERANCE * least + excused + jnp.finfo(dtype).tiny).any()
+    states = States(means.posterior, means.reference[:-1], columns[..., 0], reach, cov)
+    return states, lagged, flag(blurred, Fault.ROUNDED_CHAIN, dtype)
+
+
+def each_step(f: Callable[..., Any], dim: int, *rows: Any) -> Any:
+    """`vmap` over time, in tiles."""
+    return jax.vmap(lambda *row: la.memberwise(f, dim, *row))(*rows)

@@ -1,0 +1,82 @@
+"""Loops along a chain: step by step, or by an associative scan."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float
+
+from .. import _linalg as la
+from .chain import Chain, Link, pick_rows
+
+Step = Callable[[Any, Link, Link, Any], tuple[Any, Any]]  # carry, transition, sensor, row -> carry, outputs
+
+
+def _at_each_step(chain: Chain, f: Callable[..., Any], rows: Any) -> tuple[Callable[..., Any], Any]:
+    """`f` as a function of a carry and one row, and the rows, which include any link that varies."""
+    links = chain.move, chain.sensor
+
+    def call(carry: Any, row: Any) -> Any:
+        now = (link if own is None else own for own, link in zip(row[0], links, strict=True))
+        return f(carry, *now, row[1])
+
+    return call, ([link if link.varying else None for link in links], rows)
+
+
+def in_turn(chain: Chain, step: Step, start: Any, rows: Any, reverse: bool = False) -> tuple[Any, Any]:
+    call, rows = _at_each_step(chain, step, rows)
+    return lax.scan(call, start, rows, reverse=reverse)
+
+
+def at_once(chain: Chain, step: Callable[..., Any], carries: Any, rows: Any) -> Any:
+    call, rows = _at_each_step(chain, step, rows)
+    return jax.vmap(call)(carries, rows)
+
+
+def prefixes(join: Callable[[Any, Any], Any], elements: Any) -> Any:
+    """Every running combination of `join(earlier, later)`, in log T rounds of one compiled body."""
+    count = len(jax.tree.leaves(elements)[0])
+
+    def double(turn: Array, elements: Any) -> Any:
+        behind = jnp.arange(count, dtype=turn.dtype) - (1 << turn)
+        joined = jax.vmap(join)(pick_rows(elements, jnp.maximum(behind, 0)), elements)
+        return jax.tree.map(lambda new, old: jax.vmap(jnp.where)(behind >= 0, new, old), joined, elements)
+
+    return lax.fori_loop(jnp.int32(0), jnp.int32((count - 1).bit_length()), double, elements)
+
+
+def shifted(first: Any, rest: Any) -> Any:
+    """The rows of `rest`, each one step later, after `first`."""
+    return jax.tree.map(lambda a, b: jnp.concatenate([a[None], b[:-1]]), first, rest)
+
+
+class Carry(NamedTuple):
+    """What a linear sweep carries. A step takes it to (L columns, L square Lᵀ) plus terms that do not depend on it."""
+
+    columns: Float[Array, "d k"] | None = None
+    square: Float[Array, "d d"] | None = None
+
+
+def sweep(
+    chain: Chain, step: Step, transport: Callable[..., Array], start: Carry, rows: Any, reverse: bool = False
+) -> tuple[Carry, Any]:
+    """A linear recursion, whose L is `transport(transition, sensor, row)`."""
+    if not chain.parallel:
+        return in_turn(chain, step, start, rows, reverse)
+
+    def join(earlier: tuple[Array, Carry], later: tuple[Array, Carry]) -> tuple[Array, Carry]:
+        (before, (columns, square)), (matrix, added) = earlier, later
+        columns = None if columns is None else la.matmul(matrix, columns)
+        square = None if square is None else la.matmul(la.matmul(matrix, square), matrix.T)
+        return la.matmul(matrix, before), jax.tree.map(jnp.add, Carry(columns, square), added)
+
+    def ordered(tree: Any) -> Any:
+        return pick_rows(tree, slice(None, None, -1)) if reverse else tree
+
+    nothing = jax.tree.map(lambda x: jnp.zeros((len(chain.ys), *x.shape), x.dtype), start)
+    added, _ = at_once(chain, step, ordered(shifted(start, nothing)), rows)
+    matrices = at_once(chain, lambda _, *now: transport(*now), None, rows)
+    _, ends = prefixes(join, ordered((matrices, added)))
+    return pick_rows(ends, -1), at_once(chain, step, ordered(shifted(start, ends)), rows)[1]

@@ -1,0 +1,51 @@
+"""What is known of δ, and the moments of a state that depends on it."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float
+
+from .. import _linalg as la
+from .._beliefs import readout
+from .._beliefs.blocks import pinned
+from .._beliefs.form import Form
+from .._beliefs.noise import VARIANCE_TOLERANCE
+
+
+class Unknowns(NamedTuple):
+    """The moments of the coordinates of δ that are pinned down, with the others held at zero."""
+
+    mean: Float[Array, " d"]
+    cov: Float[Array, "d d"]
+    flat: Float[Array, "d d"]  # columns that span the flat directions
+    error: Float[Array, ""]  # relative, of the covariance; infinite if the moments are not to be trusted
+
+    def pins(self, reach: Float[Array, "n d"]) -> Bool[Array, " n"]:
+        """Which entries of reach δ are proper. A transition may have dropped the directions that are flat."""
+        reach, flat, error = lax.stop_gradient((reach, self.flat, self.error))
+        residue = (error + 16 * jnp.finfo(reach.dtype).eps) * la.matmul(jnp.abs(reach), jnp.abs(flat))
+        return la.fold(jnp.logical_and, jnp.abs(la.matmul(reach, flat)) <= residue) & (error <= VARIANCE_TOLERANCE)
+
+    def moments(self, mean: Array, reach: Array, cov: Array) -> tuple[Array, Array, Bool[Array, ""]]:
+        """Those of mean + reach δ + N(0, cov), and whether they exist."""
+        cov = la.symmetrise(cov + la.matmul(la.matmul(reach, self.cov), reach.T))
+        return mean + la.matvec(reach, self.mean), cov, la.fold(jnp.logical_and, self.pins(reach))
+
+
+def resolve(form: Form) -> Unknowns:
+    solved = readout.solve(form)
+    proper = readout.within(solved.variance_error)
+    error = jnp.where(readout.mean_error(solved) <= readout.MEAN_TOLERANCE, solved.variance_error, jnp.inf)
+    whole = Unknowns(solved.inverse.solution, solved.inverse.matrix, jnp.zeros_like(form.precision), error)
+
+    def partly() -> Unknowns:
+        keep, flat = pinned(form)
+        inverse = la.invert(form.precision, form.slope, keep | proper)
+        free = (~(keep | proper)).astype(error.dtype)
+        follow = (la.diagonal_matrix(free) - la.matmul(inverse.matrix, form.precision)) * free[None]
+        own = jnp.where(flat, readout.variance_error(form.rounding.curvature, inverse), jnp.inf)
+        return Unknowns(inverse.solution, inverse.matrix, follow, jnp.where(proper, error, own))
+
+    return lax.cond(la.everywhere(proper), lambda: whole, jax.checkpoint(partly))
