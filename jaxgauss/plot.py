@@ -17,9 +17,10 @@ from ._beliefs.gaussian import Gaussian
 from ._beliefs.indexing import coordinates
 from ._beliefs.mixture import Mixture
 from ._beliefs.samples import Samples
+from ._chains.results import Filtered
 from ._learning.calibration import Calibration
 
-__all__ = ["calibration", "density", "ellipses"]
+__all__ = ["calibration", "density", "ellipses", "track"]
 
 MAX_CURVES = 1000
 
@@ -127,4 +128,27 @@ def calibration(
     shown = rows[:: -(-len(rows) // 30)]
     ax.set_yticks(shown, [str(result.sensors[i]) for i in shown], parse_math=False)
     ax.set(xlabel=f"{titles[what]}, with {100 * prob:g}% intervals", ylim=(len(rows) - 0.5, -0.5))
+    return ax
+
+
+def track(
+    result: Filtered, ax: Axes | None = None, *, index: int = 0, times: Any = None, prob: float = 0.95, **style: Any
+) -> Axes:
+    """Coordinate `index` of a filtered or smoothed state against time, in a band that holds `prob`.
+
+    `times` has one entry for each step, and may be dates. Steps that are improper are left blank.
+    """
+    if not isinstance(result, Filtered):
+        raise TypeError(f"result must come from kalman_filter or kalman_smoother, got {type(result).__name__}.")
+    mean, std = np.asarray(result.mean, float), np.asarray(result.std, float)
+    chosen, times = coordinates(index, mean.shape[-1]), np.arange(len(mean)) if times is None else np.asarray(times)
+    if mean.ndim != 2 or len(chosen) != 1 or times.shape != mean.shape[:1] or not 0 < prob < 1:
+        raise ValueError(
+            "track draws one coordinate of one chain, with a time for each step and prob between 0 and 1; got means "
+            f"of shape {mean.shape}, index {index}, times of shape {times.shape} and prob {prob}."
+        )
+    ax, centre, half = ax or plt.gca(), mean[:, chosen[0]], norm.ppf(0.5 + prob / 2) * std[:, chosen[0]]
+    (line,) = ax.plot(times, centre, **_plain(style))
+    ax.fill_between(times, centre - half, centre + half, color=line.get_color(), alpha=0.25, linewidth=0)
+    ax.set(xlabel=ax.get_xlabel() or "time", ylabel=ax.get_ylabel() or f"x[{chosen[0]}]")
     return ax

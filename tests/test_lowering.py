@@ -69,6 +69,14 @@ OPERATIONS = {
         )
     )(z, cov),
     "linearize": lambda z, cov: jg.linearize(jnp.sin, belief(z, cov), cov=cov, method="sigma").likelihood(z).precision,
+    "kalman_filter NonlinearGaussian": lambda z, cov: (
+        jg.kalman_filter(
+            belief(z[0], cov[0]), jg.NonlinearGaussian(jnp.sin, var=1), model(z[0], cov[0]), z
+        ).log_evidence
+    ),
+    "kalman_smoother per_step": lambda z, cov: (
+        jg.kalman_smoother(belief(z[0], cov[0]), jg.per_step(model(z, cov)), model(z[0], cov[0]), z, parallel=True).cov
+    ),
 }
 NOT_LOWERED = {"BeliefError", "Gaussian", "calibrate", "dim", "batch_shape", "matrix", "offset", "about"}
 

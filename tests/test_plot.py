@@ -43,3 +43,11 @@ def test_calibration(ax, rng):
     assert [label.get_text() for label in ax.get_yticklabels()] == names
     bars = np.array(ax.collections[0].get_segments())[:, :, 0]
     assert_allclose(bars, result.var[:, None] + 1.959964 * result.var_se[:, None] * [-1, 1], rtol=1e-6)
+
+
+def test_a_track_has_its_band(ax):
+    unit = jg.LinearGaussian([[1]], var=1)
+    result = jg.kalman_filter(jg.Gaussian.flat(1), unit, unit, [[None], [1], [4]])
+    assert plot.track(result, ax, times=[10, 20, 30]) is ax
+    np.testing.assert_allclose(ax.lines[0].get_ydata(), [np.nan, 1, 3])
+    np.testing.assert_allclose(ax.collections[0].get_paths()[0].vertices.min(0), [20, 1 - 1.959964], rtol=1e-5)

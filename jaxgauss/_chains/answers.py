@@ -10,10 +10,9 @@ from .. import _linalg as la
 from .._beliefs import readout
 from .._beliefs.form import Form
 from .._beliefs.refusal import Fault, flag, of_shape, worst
-from .backward import Back, backward
 from .chain import Chain, Link
 from .forward import evidence, follow, run
-from .states import States, each_step, filtered, following, smoothed, unknowns_so_far
+from .states import States, correct, each_step, filtered, following, smoothed, unknowns_so_far
 from .sweeps import shifted
 from .unknowns import resolve
 
@@ -102,10 +101,7 @@ def paths(shape: tuple[int, ...], chain: Chain, key: Array) -> tuple[Array, Arra
     first = jnp.sqrt(chain.start.spread)[:, None] * first
     errors = follow(chain, found.spreads.gain, first, noise(chain.sensor, keys[2]), noise(chain.move, keys[3]))
 
-    def emit(step: Back, row: tuple[Array, Array]) -> Array:
-        return row[0] + la.matmul(row[1], step.now.columns)  # pyright: ignore[reportArgumentType]
-
-    _, errors = backward(chain, found.spreads.gain, errors.white, emit, (errors.predicted, found.spreads.predicted))
+    errors = correct(chain, found.spreads, errors)
     unknowns = unknown.solution[:, None] + la.matmul(unknown.root, unknowns)  # pyright: ignore[reportArgumentType]
     drawn = states.reference[..., None] + (states.mean[..., None] + la.matmul(states.reach, unknowns) + errors)
     improper = flag(readout.solve(states.unknowns).fault != 0, Fault.IMPROPER, dtype)

@@ -1,6 +1,7 @@
 """The backward pass (Durbin and Koopman's disturbance smoother), which inverts no covariance.
 
-r is the slope of the later readings' log density in a predicted mean, and N is its curvature.
+r is the slope of the later readings' log density in a predicted mean, and N is its curvature. With e the
+prediction's error, r = N e + ω, where ω comes from later noise and has covariance Ω.
 """
 
 from collections.abc import Callable
@@ -24,33 +25,53 @@ class Back(NamedTuple):
     gain: Float[Array, "d m"]  # FK
     transport: Float[Array, "d d"]  # L
     white: Float[Array, "m k"]
-    later: Carry  # r and N at the next step
+    later: Carry  # r, N and Ω at the next step
     now: Carry
 
     @property
     def leak(self) -> Float[Array, "d m"]:
         """The dependence of r on this step's sensor noise."""
         seen = la.matmul(la.matmul(self.whitener, self.sensor.matrix).T, self.whitener)
-        return seen - la.matmul(self.transport.T, la.matmul(self.later.square, self.gain))  # pyright: ignore[reportArgumentType]
-
-
-def transposed(move: Link, sensor: Link, row: tuple) -> Array:
-    return row[0].onward(move, sensor)[1].T
+        return seen - la.matmul(self.transport.T, la.matmul(self.later.square, self.gain))
 
 
 def backward(
-    chain: Chain, gains: Gain, white: Array, emit: Callable[[Back, Any], Any], rows: Any, mix: Array | None = None
+    chain: Chain,
+    gains: Gain,
+    white: Array | None,
+    emit: Callable[[Back, Any], Any],
+    rows: Any,
+    mix: Array | None = None,
 ) -> tuple[Carry, Any]:
-    """r and N at the first step, and `emit(step, row)` at every step. The columns are white (T, m, k) times `mix`."""
+    """The carry at the first step, and `emit(step, row)` at every step.
 
-    def step(later: Carry, move: Link, sensor: Link, row: tuple[Gain, Array, Any]) -> tuple[Carry, Any]:
+    The columns of r come from `white` (T, m, k), times `mix`. With no `white`, Ω is carried in their place.
+    """
+
+    def step(later: Carry, move: Link, sensor: Link, row: tuple[Gain, Any, Any]) -> tuple[Carry, Any]:
         own, white, extra = row
         white = white if mix is None else la.matmul(white, mix)
         (gain, transport), seen = own.onward(move, sensor), la.matmul(own.whitener, sensor.matrix)
-        slope, curvature = (la.matmul(transport.T, x) for x in later)  # pyright: ignore[reportArgumentType]
-        now = Carry(la.matmul(seen.T, white) + slope, la.matmul(seen.T, seen) + la.matmul(curvature, transport))
-        return now, emit(Back(move, sensor, own.whitener, gain, transport, white, later, now), extra)
 
-    dim, dtype = gains.gain.shape[1], white.dtype
-    end = Carry(jnp.zeros((dim, white.shape[-1]), dtype), jnp.zeros((dim, dim), dtype))
-    return sweep(chain, step, transposed, end, (gains, white, rows), reverse=True)
+        def back(square: Array) -> Array:
+            return la.matmul(la.matmul(transport.T, square), transport)
+
+        now = Carry(square=la.matmul(seen.T, seen) + back(later.square))
+        view = Back(move, sensor, own.whitener, gain, transport, white, later, now)
+        if white is not None:
+            now = now._replace(columns=la.matmul(seen.T, white) + la.matmul(transport.T, later.columns))
+        else:
+            leak, pushed = view.leak, la.matmul(later.square, move.noise_times(later.square))
+            now = now._replace(second=la.matmul(leak, sensor.noise_times(leak.T)) + back(pushed + later.second))
+        return now, emit(view._replace(now=now), extra)
+
+    def transport(move: Link, sensor: Link, row: tuple) -> Array:
+        return row[0].onward(move, sensor)[1].T
+
+    zero = jnp.zeros((gains.gain.shape[1],) * 2, chain.ys.dtype)
+    end = (
+        Carry(None, zero, zero)
+        if white is None
+        else Carry(jnp.zeros_like(zero, shape=(len(zero), white.shape[-1])), zero)
+    )
+    return sweep(chain, step, transport, end, (gains, white, rows), reverse=True, settles=white is None)

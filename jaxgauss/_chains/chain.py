@@ -96,7 +96,9 @@ class Chain(eqx.Module):
 
         def tiled(model: tuple, data: tuple, observed: Array) -> Any:
             chain = Chain(*model, *data, observed, self.parallel)
-            return f(chain) if self.parallel else la.memberwise(f, max(rows, dim), chain)
+            return (
+                f(chain) if self.parallel else la.memberwise(f, max(rows, dim), chain, entries=4 * max(rows, dim) ** 2)
+            )
 
         return la.sharing(tiled, (self.start, self.move, self.sensor), (self.ys, self.ys_lost), self.observed)
 

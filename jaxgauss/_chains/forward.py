@@ -36,7 +36,6 @@ def follow(chain: Chain, gains: Gain, start: Array, readings: Array | None, push
 
     def step(carry: Carry, move: Link, sensor: Link, row: tuple) -> tuple[Carry, tuple]:
         predicted, (gain, whitener, reading, push) = carry.columns, row
-        assert predicted is not None
         innovation, size = -la.matmul(sensor.matrix, predicted), la.matmul(jnp.abs(sensor.matrix), jnp.abs(predicted))
         if reading is not None:
             innovation, size = innovation + reading, size + jnp.abs(reading)
@@ -52,7 +51,14 @@ def follow(chain: Chain, gains: Gain, start: Array, readings: Array | None, push
     def transport(move: Link, sensor: Link, row: tuple) -> Array:
         return gains._replace(gain=row[0]).onward(move, sensor)[1]
 
-    end, rows = sweep(chain, step, transport, Carry(start), (gains.gain, gains.whitener, readings, pushes))
+    end, rows = sweep(
+        chain,
+        step,
+        transport,
+        Carry(start),
+        (gains.gain, gains.whitener, readings, pushes),
+        settles=readings is None and pushes is None,
+    )
     return Track(*rows, end.columns)
 
 

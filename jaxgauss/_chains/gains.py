@@ -1,6 +1,6 @@
 """The covariance recursion, which depends on the model and the gaps but not on the readings."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float
 from .. import _linalg as la
 from .._beliefs.noise import LOG_2PI
 from .chain import Chain, Link
-from .sweeps import at_once, in_turn, prefixes, shifted
+from .sweeps import Carry, at_once, in_turn, prefixes, shifted
 
 _RESIDUE = 16  # spacings of a variance that an exact reading may leave of it
 
@@ -63,7 +63,7 @@ def observe(cov: Float[Array, "d d"], sensor: Link, observed: Bool[Array, " m"])
         return (cov, gains + gain[:, None] * own[None]), (own, total, lax.stop_gradient(cancelled))
 
     start = cov + jnp.zeros_like(la.matmul(rows.T, rows)), jnp.zeros_like(la.matmul(cov, rows.T))
-    (cov, gains), (mix, totals, cancelled) = lax.scan(read, start, (rows, mix, noise), unroll=len(kept) <= la.UNROLLED)
+    (cov, gains), (mix, totals, cancelled) = lax.scan(read, start, (rows, mix, noise))
     log_normaliser = -0.5 * la.fold(jnp.add, kept * LOG_2PI + jnp.log(totals))
     whitener = mix * lax.rsqrt(totals)[:, None]
     return cov, Gain(gains, whitener, log_normaliser, 1 - noise / totals, la.fold(jnp.maximum, cancelled))
@@ -84,7 +84,12 @@ def spreads(chain: Chain) -> tuple[Float[Array, "d d"], Spread]:
     start = la.diagonal_matrix(chain.start.spread)
 
     def step_by_step() -> tuple[Array, Spread]:
-        return in_turn(chain, _step, start, chain.observed)
+        def step(carry: Carry, *now: Any) -> tuple[Carry, Spread]:
+            after, spread = _step(carry.square, *now)  # pyright: ignore[reportArgumentType]
+            return Carry(square=after), spread
+
+        end, found = in_turn(chain, step, Carry(square=start), chain.observed, settles=True)
+        return end.square, found
 
     if not chain.parallel:
         return step_by_step()

@@ -61,8 +61,7 @@ def _score(chain: Chain) -> tuple[Logarithm, tuple]:
     mix = jnp.concatenate([jnp.eye(1, len(moments) + 1, dtype=moments.dtype), moments])
 
     def emit(step: Back, row: tuple[Array, Array, Array]) -> tuple:
-        (mean, reach, cov), (pull, curvature), gain = row, step.later, step.gain
-        assert pull is not None and curvature is not None
+        (mean, reach, cov), (pull, curvature, _), gain = row, step.later, step.gain
         state = la.matmul(jnp.concatenate([mean, reach], 1), mix) + la.matmul(cov, step.now.columns)  # pyright: ignore[reportArgumentType]
         of_move = _link_score(step.move, pull, curvature, state, la.matmul(curvature, la.matmul(step.transport, cov)))
         pull = la.matmul(step.whitener.T, step.white) - la.matmul(gain.T, pull)

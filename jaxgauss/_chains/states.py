@@ -14,11 +14,10 @@ from .._beliefs.form import Form, broadcast
 from .._beliefs.noise import VARIANCE_TOLERANCE, Noise
 from .._beliefs.predict import predict
 from .._beliefs.refusal import Fault, flag
-from .backward import Back, backward, transposed
-from .chain import Chain, Link
-from .forward import Run, informed
-from .gains import Gain
-from .sweeps import Carry, sweep
+from .backward import Back, backward
+from .chain import Chain
+from .forward import Run, Track, informed
+from .gains import Spread
 
 
 class States(NamedTuple):
@@ -61,48 +60,44 @@ def following(found: Run) -> States:
     return States(means.posterior, means.reference[-1], means.track.next[:, 0], found.reach.next, found.last_cov)
 
 
+def correct(chain: Chain, spreads: Spread, track: Track) -> Float[Array, "T d k"]:
+    """The smoothed columns: the predicted ones plus P r."""
+
+    def emit(step: Back, row: tuple[Array, Array]) -> Array:
+        return row[0] + la.matmul(row[1], step.now.columns)
+
+    return backward(chain, spreads.gain, track.white, emit, (track.predicted, spreads.predicted))[1]
+
+
 def smoothed(chain: Chain, found: Run) -> tuple[States, Float[Array, "T d d"], Array]:
     """The states, each one's covariance with the next given δ, and a fault.
 
-    The smoothed error is (I − PN) e − P ω, where e is the predicted error and ω is the part of r that comes from
-    later noise. Its covariance is a sum of squares, where the usual P − PNP cancels after a long gap.
+    The smoothed error is (I − PN) e − P ω. Its covariance is a sum of squares, where the usual P − PNP cancels
+    after a long gap.
     """
     spreads, means, dtype = found.spreads, found.means, chain.ys.dtype
 
-    def emit(step: Back, row: tuple[Array, Array]) -> tuple:
-        (columns, cov), (slope, curvature) = row, step.now
-        assert slope is not None and curvature is not None
-        left = jnp.eye(len(cov), dtype=dtype) - la.matmul(cov, curvature)
-        return columns + la.matmul(cov, slope), left, step.later.square, step.leak
-
-    columns = jnp.concatenate([means.track.predicted, found.reach.predicted], -1)
-    white = jnp.concatenate([means.track.white, found.reach.white], -1)
-    _, (columns, left, curvature, leak) = backward(chain, spreads.gain, white, emit, (columns, spreads.predicted))
-
-    def step(later: Carry, move: Link, sensor: Link, row: tuple[Gain, Array, Array, Array, Array]) -> tuple:
-        own, cov, left, curvature, leak = row
-        assert later.square is not None
-        gain, transport = own.onward(move, sensor)
-        pushed, leaked = move.noise_times(curvature), sensor.noise_times(leak.T)
-        ahead = la.matmul(transport.T, la.matmul(curvature, pushed) + later.square)
-        noise = la.matmul(leak, leaked) + la.matmul(ahead, transport)
-        kept, carried = la.matmul(left, cov), la.matmul(transport, cov)
+    def emit(step: Back, cov: Array) -> tuple:
+        left, noise = jnp.eye(len(cov), dtype=dtype) - la.matmul(cov, step.now.square), step.now.second
+        kept, carried = la.matmul(left, cov), la.matmul(step.transport, cov)
         total = la.matmul(kept, left.T) + la.matmul(la.matmul(cov, noise), cov)
         size = la.matvec(left * left, la.diagonal(cov)) + la.matvec(cov * cov, la.diagonal(noise))
         # Covariances of this smoothed error with the next step's e, and with minus its ω.
-        with_error = la.matmul(transport, kept.T) + la.matmul(la.matmul(gain, leaked), cov) - la.matmul(pushed, carried)
-        return Carry(square=noise), (total, size, with_error, la.matmul(later.square, carried))
+        leaked = la.matmul(la.matmul(step.gain, step.sensor.noise_times(step.leak.T)), cov)
+        pushed = la.matmul(step.move.noise_times(step.later.square), carried)
+        with_error = la.matmul(step.transport, kept.T) + leaked - pushed
+        return total, size, left, with_error, la.matmul(step.later.second, carried)
 
-    end, rows = Carry(square=jnp.zeros_like(found.last_cov)), (spreads.gain, spreads.predicted, left, curvature, leak)
-    _, (cov, size, with_error, with_noise) = sweep(chain, step, transposed, end, rows, reverse=True)
+    _, (cov, size, left, with_error, with_noise) = backward(chain, spreads.gain, None, emit, spreads.predicted)
     lagged = la.matmul(left[1:], with_error[:-1]) + la.matmul(spreads.predicted[1:], with_noise[:-1])
+    mean, reach = correct(chain, spreads, means.track)[..., 0], correct(chain, spreads, found.reach)
 
     # An exact sensor can leave a variance of zero, which has no relative error.
-    eps, reach = jnp.finfo(dtype).eps, columns[..., 1:]
+    eps = jnp.finfo(dtype).eps
     excused = jnp.where((chain.sensor.var == 0).any(), eps**0.5 * la.diagonal(spreads.predicted), 0)
     least = la.diagonal(cov) + la.matvec(reach * reach, chain.start.spread)
     blurred = lax.stop_gradient(eps * size > VARIANCE_TOLERANCE * least + excused + jnp.finfo(dtype).tiny).any()
-    states = States(means.posterior, means.reference[:-1], columns[..., 0], reach, cov)
+    states = States(means.posterior, means.reference[:-1], mean, reach, cov)
     return states, lagged, flag(blurred, Fault.ROUNDED_CHAIN, dtype)
 
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array
 
 from .. import _linalg as la
 from .chain import Chain, Link, pick_rows
@@ -25,9 +25,18 @@ def _at_each_step(chain: Chain, f: Callable[..., Any], rows: Any) -> tuple[Calla
     return call, ([link if link.varying else None for link in links], rows)
 
 
-def in_turn(chain: Chain, step: Step, start: Any, rows: Any, reverse: bool = False) -> tuple[Any, Any]:
+def _units(carry: Any) -> Any:
+    """A square settles relative to its diagonal, and columns only when they stop changing."""
+    sizes = jax.tree.map(lambda square: jnp.sqrt(jnp.abs(la.diagonal(square))), carry[1:])
+    return jax.tree.map(jnp.zeros_like, carry[0]), jax.tree.map(lambda size: size[:, None] * size[None], sizes)
+
+
+def in_turn(
+    chain: Chain, step: Step, start: Any, rows: Any, reverse: bool = False, settles: bool = False
+) -> tuple[Any, Any]:
+    """With `settles`, the rows do not depend on the readings, so the carry may reach a steady state."""
     call, rows = _at_each_step(chain, step, rows)
-    return lax.scan(call, start, rows, reverse=reverse)
+    return la.scan(call, start, rows, reverse, max(chain.sensor.matrix.shape[-2:]), _units if settles else None)
 
 
 def at_once(chain: Chain, step: Callable[..., Any], carries: Any, rows: Any) -> Any:
@@ -53,30 +62,46 @@ def shifted(first: Any, rest: Any) -> Any:
 
 
 class Carry(NamedTuple):
-    """What a linear sweep carries. A step takes it to (L columns, L square Lᵀ) plus terms that do not depend on it."""
+    """What a linear sweep carries. A step takes columns to L columns and a square to L square Lᵀ, and adds terms.
 
-    columns: Float[Array, "d k"] | None = None
-    square: Float[Array, "d d"] | None = None
+    Those do not depend on the carry, except that the term added to `second` may depend on `square`.
+    """
+
+    columns: Any = None  # (d, k)
+    square: Any = None  # (d, d)
+    second: Any = None  # (d, d)
 
 
 def sweep(
-    chain: Chain, step: Step, transport: Callable[..., Array], start: Carry, rows: Any, reverse: bool = False
+    chain: Chain,
+    step: Step,
+    transport: Callable[..., Array],
+    start: Carry,
+    rows: Any,
+    reverse: bool = False,
+    settles: bool = False,
 ) -> tuple[Carry, Any]:
     """A linear recursion, whose L is `transport(transition, sensor, row)`."""
     if not chain.parallel:
-        return in_turn(chain, step, start, rows, reverse)
+        return in_turn(chain, step, start, rows, reverse, settles)
 
     def join(earlier: tuple[Array, Carry], later: tuple[Array, Carry]) -> tuple[Array, Carry]:
-        (before, (columns, square)), (matrix, added) = earlier, later
+        (before, (columns, *squares)), (matrix, added) = earlier, later
         columns = None if columns is None else la.matmul(matrix, columns)
-        square = None if square is None else la.matmul(la.matmul(matrix, square), matrix.T)
-        return la.matmul(matrix, before), jax.tree.map(jnp.add, Carry(columns, square), added)
+        squares = jax.tree.map(lambda square: la.matmul(la.matmul(matrix, square), matrix.T), squares)
+        return la.matmul(matrix, before), jax.tree.map(jnp.add, Carry(columns, *squares), added)
 
     def ordered(tree: Any) -> Any:
         return pick_rows(tree, slice(None, None, -1)) if reverse else tree
 
     nothing = jax.tree.map(lambda x: jnp.zeros((len(chain.ys), *x.shape), x.dtype), start)
-    added, _ = at_once(chain, step, ordered(shifted(start, nothing)), rows)
     matrices = at_once(chain, lambda _, *now: transport(*now), None, rows)
-    _, ends = prefixes(join, ordered((matrices, added)))
+
+    def ends_from(carries: Carry) -> Carry:
+        added, _ = at_once(chain, step, ordered(shifted(start, carries)), rows)
+        return prefixes(join, ordered((matrices, added)))[1]
+
+    ends = ends_from(nothing)
+    if start.second is not None:
+        ends = ends._replace(second=ends_from(nothing._replace(square=ends.square)).second)
     return pick_rows(ends, -1), at_once(chain, step, ordered(shifted(start, ends)), rows)[1]

@@ -4,7 +4,8 @@ from .elementwise import diagonal, diagonal_matrix, everywhere, fold, patch, rec
 from .elimination import asymmetry_tolerance
 from .inverse import Inverse, asymmetric, cholesky, eigh, invert, semidefinite
 from .lanes import settled
-from .pivoting import UNROLLED, general_inverse, triangle
+from .loops import scan
+from .pivoting import general_inverse, triangle
 from .precise import precise_affine
 from .primitive import broadcast_batch
 from .products import dot, gram, matmul, matvec
@@ -15,7 +16,6 @@ from .tiles import memberwise
 
 __all__ = [
     "Inverse",
-    "UNROLLED",
     "asymmetric",
     "asymmetry_tolerance",
     "broadcast_batch",
@@ -35,6 +35,7 @@ __all__ = [
     "matvec",
     "memberwise",
     "moving",
+    "scan",
     "pairwise_sum",
     "patch",
     "precise_affine",

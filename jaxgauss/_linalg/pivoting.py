@@ -8,7 +8,7 @@ from jaxtyping import Array, Float
 
 from .elementwise import diagonal, patch
 
-UNROLLED = 4  # loops up to this length are written out
+_UNROLLED = 4  # loops up to this length are written out
 _RESIDUE = 4  # spacings of a diagonal entry below which its pivot is zero
 
 
@@ -41,7 +41,7 @@ def triangle(matrix: Float[Array, "d d"]) -> Triangle:
         return carry, (factor + unit, patch(~usable, 0.0, pivot))
 
     rows = jnp.arange(dim), jnp.eye(dim, dtype=matrix.dtype), floor
-    (_, inverse), (columns, pivots) = lax.scan(turn, (matrix, eye), rows, unroll=dim <= UNROLLED)  # pyright: ignore[reportArgumentType]
+    (_, inverse), (columns, pivots) = lax.scan(turn, (matrix, eye), rows, unroll=dim <= _UNROLLED)  # pyright: ignore[reportArgumentType]
     return Triangle(columns.T, inverse, pivots)
 
 

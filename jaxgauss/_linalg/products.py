@@ -17,6 +17,7 @@ from .sums import pairwise_sum
 
 _ROWS_PER_BLOCK = 32
 _WORTH_A_KERNEL = 4096  # entries
+_WORTH_STORING = 32  # the product of the sizes of single operands, which a fusion would recompute for each use
 
 
 def _outer_products(a: Array, b: Array, symmetrise_a: bool = False) -> Array:
@@ -35,6 +36,8 @@ def _product(a: Array, b: Array, platform: str, symmetrise_a: bool = False) -> A
     kernel = partial(_outer_products, symmetrise_a=symmetrise_a)
     if platform == "cpu" and min(a.shape[-2:] + b.shape[-1:]) > 1 and a.size > _WORTH_A_KERNEL:
         return on_its_own(kernel, a, b)
+    if platform == "cpu" and a.ndim == 2 and a.shape[-1] > 2 and a.size * b.size > _WORTH_STORING:
+        return lax.optimization_barrier(kernel(*lax.optimization_barrier((a, b))))
     return kernel(a, b)
 
 

@@ -19,6 +19,7 @@ from .primitive import device_count
 
 T = TypeVar("T")
 Body = Callable[..., list[Array]]
+Shortcut = Callable[[list[Array | None], list[bool]], list[Array | None]]
 
 FEWEST_LANES = 40  # LLVM unrolls a shorter inner loop and then does not vectorise it
 _MOST_LANES = 1000
@@ -77,7 +78,23 @@ def memberwise(
     return _mark(f, args, [bool(shape) for shape in batches], rank, max(entries, dim * dim), derivatives)
 
 
-def _mark(f: Callable[..., T], args: Sequence[Any], mapped: Sequence[bool], rank: int, *options: Any) -> T:
+def with_shortcut(f: Body, shortcut: Shortcut, operands: Sequence[Array]) -> list[Array]:
+    """`f(*operands)`. On a CPU, where nothing batches or differentiates it, `shortcut` gives the same values sooner.
+
+    It takes the operands, with None for those that are not needed, and which results are wanted.
+    """
+    return _mark(f, operands, (), 0, 1, False, shortcut)
+
+
+def _mark(
+    f: Callable[..., T],
+    args: Sequence[Any],
+    mapped: Sequence[bool],
+    rank: int,
+    entries: int,
+    derivatives: bool,
+    shortcut: Shortcut | None = None,
+) -> T:
     def one(*args: Any) -> T:
         closed, types = jax.make_jaxpr(f, return_shape=True)(*args)
         if closed.effects:
@@ -87,7 +104,6 @@ def _mark(f: Callable[..., T], args: Sequence[Any], mapped: Sequence[bool], rank
             closed = jax.make_jaxpr(partial(jax.core.eval_jaxpr, closed.jaxpr))(consts, *operands)
             operands = [*consts, *operands]
         member = closed if closed.consts else ClosedJaxpr(pe.dce_jaxpr(closed.jaxpr, True, instantiate=True)[0], [])
-        entries, derivatives = options
         results = _tiled.bind(
             *operands,
             member=member,
@@ -96,6 +112,7 @@ def _mark(f: Callable[..., T], args: Sequence[Any], mapped: Sequence[bool], rank
             rank=0,
             entries=entries,
             derivatives=derivatives,
+            shortcut=None if consts else shortcut,
         )
         return jax.tree.unflatten(jax.tree.structure(types), results)
 
@@ -174,6 +191,28 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, **params: Any) -> list
     return [bars.get(i) for i in range(len(operands))]
 
 
+def _prune(wanted: list[bool], *context: Any) -> tuple[list[bool], JaxprEqn | None]:
+    """Drop the results that nothing reads, and the operands that only they need."""
+    equation = context[-1]  # JAX versions differ in what comes before it
+    params, mapped = dict(equation.params), equation.params["mapped"]
+    if not any(wanted):
+        return [False] * len(mapped), None
+    needed = [varies and not any(mapped[:i]) for i, varies in enumerate(mapped)]  # one operand must bring the batch
+    for name in ("whole", "member"):
+        jaxpr, needed = pe.dce_jaxpr(params[name].jaxpr, wanted, instantiate=needed)
+        params[name] = ClosedJaxpr(jaxpr, params[name].consts)
+    params["mapped"] = tuple(compress(mapped, needed))
+
+    def shortcut(operands: list[Array | None], still_wanted: list[bool]) -> list[Array | None]:
+        given, asked = iter(operands), iter(still_wanted)
+        full = [next(given) if keep else None for keep in needed], [keep and next(asked) for keep in wanted]
+        return list(compress(equation.params["shortcut"](*full), wanted))
+
+    params["shortcut"] = params["shortcut"] and shortcut
+    invars, outvars = list(compress(equation.invars, needed)), list(compress(equation.outvars, wanted))
+    return needed, equation.replace(invars=invars, outvars=outvars, params=params)
+
+
 def _run_tiles(*operands: Array, member: ClosedJaxpr, mapped: tuple[bool, ...], rank: int, entries: int) -> list[Array]:
     own = [x for x, varies in zip(operands, mapped, strict=True) if varies]
     batch = own[0].shape[:rank]
@@ -189,10 +228,16 @@ def _run_tiles(*operands: Array, member: ClosedJaxpr, mapped: tuple[bool, ...], 
     return [x.reshape(*batch, *x.shape[1:]) for x in results]
 
 
-def _lower(cpu: bool, context: Any, *operands: Any, whole: ClosedJaxpr, derivatives: bool, **params: Any) -> Any:
-    count = math.prod(context.avals_out[0].shape[: params["rank"]])
-    tiles = cpu and count >= FEWEST_LANES and device_count(context) == 1
-    return mlir.lower_fun(partial(_run_tiles, **params) if tiles else jaxpr_as_fun(whole))(context, *operands)
+def _lower(
+    cpu: bool, context: Any, *operands: Any, whole: ClosedJaxpr, derivatives: bool, shortcut: Any, **params: Any
+) -> Any:
+    run: Callable = jaxpr_as_fun(whole)
+    if cpu and device_count(context) == 1:
+        if math.prod(context.avals_out[0].shape[: params["rank"]]) >= FEWEST_LANES:
+            run = partial(_run_tiles, **params)
+        elif shortcut and not params["rank"]:
+            run = lambda *operands: shortcut(list(operands), [True] * len(whole.out_avals))  # noqa: E731
+    return mlir.lower_fun(run)(context, *operands)
 
 
 @lanes.rule(_tiled.name)
@@ -202,6 +247,7 @@ def _nested(equation: JaxprEqn, count: int, *operands: Array) -> list[Array]:
 
 batching.primitive_batchers[_tiled] = _batch
 ad.primitive_jvps[_tiled] = _jvp
+pe.dce_rules[_tiled] = _prune
 ad.primitive_transposes[_tiled] = _transpose
 mlir.register_lowering(_tiled, partial(_lower, True), platform="cpu")
 mlir.register_lowering(_tiled, partial(_lower, False))
