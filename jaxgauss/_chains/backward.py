@@ -34,6 +34,11 @@ class Back(NamedTuple):
         seen = la.matmul(la.matmul(self.whitener, self.sensor.matrix).T, self.whitener)
         return seen - la.matmul(self.transport.T, la.matmul(self.later.square, self.gain))
 
+    @property
+    def fresh(self) -> Float[Array, "d d"]:
+        """NQN + Ω: the covariance of what the next push and all later noise add to the next r."""
+        return la.matmul(self.later.square, self.move.noise_times(self.later.square)) + self.later.second
+
 
 def backward(
     chain: Chain,
@@ -61,8 +66,8 @@ def backward(
         if white is not None:
             now = now._replace(columns=la.matmul(seen.T, white) + la.matmul(transport.T, later.columns))
         else:
-            leak, pushed = view.leak, la.matmul(later.square, move.noise_times(later.square))
-            now = now._replace(second=la.matmul(leak, sensor.noise_times(leak.T)) + back(pushed + later.second))
+            leak = view.leak
+            now = now._replace(second=la.matmul(leak, sensor.noise_times(leak.T)) + back(view.fresh))
         return now, emit(view._replace(now=now), extra)
 
     def transport(move: Link, sensor: Link, row: tuple) -> Array:

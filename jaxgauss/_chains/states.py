@@ -61,35 +61,39 @@ def following(found: Run) -> States:
 
 
 def correct(chain: Chain, spreads: Spread, track: Track) -> Float[Array, "T d k"]:
-    """The smoothed columns: the predicted ones plus P r."""
+    """The smoothed columns: the filtered ones plus P Fᵀ r, with the filtered P and the next step's r."""
 
     def emit(step: Back, row: tuple[Array, Array]) -> Array:
-        return row[0] + la.matmul(row[1], step.now.columns)
+        return row[0] + la.matmul(row[1], la.matmul(step.move.matrix.T, step.later.columns))
 
-    return backward(chain, spreads.gain, track.white, emit, (track.predicted, spreads.predicted))[1]
+    return backward(chain, spreads.gain, track.white, emit, (track.filtered, spreads.filtered))[1]
 
 
 def smoothed(chain: Chain, found: Run) -> tuple[States, Float[Array, "T d d"], Array]:
     """The states, each one's covariance with the next given δ, and a fault.
 
-    The smoothed error is (I − PN) e − P ω. Its covariance is a sum of squares, where the usual P − PNP cancels
-    after a long gap.
+    With e the filtered error, P its covariance, w the next push and G = P Fᵀ, the smoothed error is
+    (I − GNF) e − G (N w + ω). Its covariance is a sum of squares, where the usual P − GNGᵀ cancels after a long gap.
     """
     spreads, means, dtype = found.spreads, found.means, chain.ys.dtype
 
-    def emit(step: Back, cov: Array) -> tuple:
-        left, noise = jnp.eye(len(cov), dtype=dtype) - la.matmul(cov, step.now.square), step.now.second
-        kept, carried = la.matmul(left, cov), la.matmul(step.transport, cov)
-        total = la.matmul(kept, left.T) + la.matmul(la.matmul(cov, noise), cov)
-        size = la.matvec(left * left, la.diagonal(cov)) + la.matvec(cov * cov, la.diagonal(noise))
-        # Covariances of this smoothed error with the next step's e, and with minus its ω.
-        leaked = la.matmul(la.matmul(step.gain, step.sensor.noise_times(step.leak.T)), cov)
-        pushed = la.matmul(step.move.noise_times(step.later.square), carried)
-        with_error = la.matmul(step.transport, kept.T) + leaked - pushed
-        return total, size, left, with_error, la.matmul(step.later.second, carried)
+    def emit(step: Back, row: tuple[Array, Array]) -> tuple:
+        (cov, gain), matrix, noise = row, step.move.matrix, step.fresh
+        cross = la.matmul(cov, matrix.T)
+        pulled, pushed = la.matmul(cross, step.later.square), la.matmul(cross, noise)
+        left = jnp.eye(len(cov), dtype=dtype) - la.matmul(pulled, matrix)
+        kept = la.matmul(left, cov)
+        total = la.matmul(kept, left.T) + la.matmul(pushed, cross.T)
+        size = la.matvec(left * left, la.diagonal(cov)) + la.matvec(cross * cross, la.diagonal(noise))
+        # This smoothed error's share of the prediction's error and of ω, and its covariances with the next ones.
+        moved = la.matmul(left, gain)
+        of_error = left - la.matmul(moved, step.sensor.matrix)
+        of_noise = la.matmul(moved, step.sensor.noise_times(step.leak.T)) + la.matmul(pushed, step.transport)
+        return total, size, of_error, of_noise, la.matmul(matrix, kept.T) - step.move.noise_times(pulled.T), cross.T
 
-    _, (cov, size, left, with_error, with_noise) = backward(chain, spreads.gain, None, emit, spreads.predicted)
-    lagged = la.matmul(left[1:], with_error[:-1]) + la.matmul(spreads.predicted[1:], with_noise[:-1])
+    rows = spreads.filtered, spreads.gain.gain
+    _, (cov, size, of_error, of_noise, with_error, with_noise) = backward(chain, spreads.gain, None, emit, rows)
+    lagged = la.matmul(of_error[1:], with_error[:-1]) + la.matmul(of_noise[1:], with_noise[:-1])
     mean, reach = correct(chain, spreads, means.track)[..., 0], correct(chain, spreads, found.reach)
 
     # An exact sensor can leave a variance of zero, which has no relative error.

@@ -68,14 +68,15 @@ def test_hard_case(name, dtype):
 
 
 @pytest.mark.parametrize("dtype", [np.float32])
-def test_smoothed_variances_survive_a_long_gap_far_from_the_origin(dtype, rng):
+@pytest.mark.parametrize("gap, var", [(150, 1), (0, 1e-9)])
+def test_smoothed_variances_survive_a_long_gap_or_a_sharp_sensor_far_from_the_origin(dtype, rng, gap, var):
     def smooth(ys):
         move = jg.LinearGaussian([[1, 1], [0, 1]], cov=[[1 / 3, 0.5], [0.5, 1]])
-        result = jg.kalman_smoother(jg.Gaussian.flat(2), move, jg.LinearGaussian([[1, 0]], var=1), ys)
+        result = jg.kalman_smoother(jg.Gaussian.flat(2), move, jg.LinearGaussian([[1, 0]], var=var), ys)
         return [np.asarray(x, float) for x in (result.mean, result.std, result.log_evidence)]
 
     ys = 1e7 + np.cumsum(np.cumsum(rng.normal(size=(400, 1)), 0), 0)
-    ys[50:350] = np.nan
+    ys[50 : 50 + gap] = np.nan
     mean, std, evidence = smooth(ys)
     with jax.enable_x64(True):
         want = smooth(ys - 1e7)
