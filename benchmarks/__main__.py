@@ -8,10 +8,10 @@ import sys
 
 import jax
 
-from . import algebra, chains, fusion, laplace, learning
+from . import algebra, chains, fusion, graphs, laplace, learning
 from .harness import measure
 
-ROWS = {row.name: row for module in (fusion, algebra, laplace, chains, learning) for row in module.ROWS}
+ROWS = {row.name: row for module in (fusion, algebra, laplace, chains, graphs, learning) for row in module.ROWS}
 LINE = "{:<32}{:>10}{:>10}{:>8}{:>8}{:>6}{:>16}{:>10}{:>8}"
 
 

@@ -11,6 +11,8 @@ from ._beliefs.refusal import BeliefError, check
 from ._beliefs.samples import Samples
 from ._chains.kalman import kalman_filter, kalman_smoother
 from ._chains.models import NonlinearGaussian, per_step
+from ._graphs.factor import Factor
+from ._graphs.graph import FactorGraph
 from ._laplace.laplace import laplace, laplace_at, laplace_least_squares, laplace_root
 from ._laplace.linearize import linearize
 from ._learning.calibrate import calibrate
@@ -20,6 +22,8 @@ from ._learning.parameters import Positive, PositiveDefinite
 __all__ = [
     "BeliefError",
     "Dirac",
+    "Factor",
+    "FactorGraph",
     "Gaussian",
     "LinearGaussian",
     "Mixture",

@@ -122,6 +122,12 @@ def _distance(a: Form, b: Form) -> Answer:
     both = multiply(a, b)
     step = la.invert(both.precision, both.slope, pinned(both)[0]).solution
     a, b = (move(form, (both.anchor - form.anchor) + step) for form in (a, b))
+    spacing = 0.25 * la.matvec(jnp.abs(a.precision) + jnp.abs(b.precision), jnp.abs(both.anchor + step))
+    return answer(separation(a, b, spacing), of_shape(both.fault))
+
+
+def separation(a: Form, b: Form, spacing: Float[Array, "*batch d"]) -> Float[Array, "*batch"]:
+    """The distance between forms about one anchor, whose slopes are also uncertain by eps times `spacing`."""
     size = 0.5 * (jnp.abs(la.diagonal(a.precision)) + jnp.abs(la.diagonal(b.precision)))
     root = jnp.sqrt(jnp.where(size > 0, size, 1)) * (size > 0).astype(size.dtype)
 
@@ -134,10 +140,9 @@ def _distance(a: Form, b: Form) -> Answer:
         return x[..., None] * x[..., None, :]
 
     curvature, level = jnp.sqrt(a.rounding.curvature + b.rounding.curvature), a.rounding.level + b.rounding.level
-    spacing = 0.25 * la.matvec(jnp.abs(a.precision) + jnp.abs(b.precision), jnp.abs(both.anchor + step))
     slope_noise = curvature * jnp.sqrt(jnp.abs(level))[..., None] + spacing
     of_precision = la.fold(jnp.maximum, beyond(a.precision, b.precision, outer(curvature), outer(root)))
-    return answer(jnp.maximum(of_precision, beyond(a.slope, b.slope, slope_noise, root)), of_shape(both.fault))
+    return jnp.maximum(of_precision, beyond(a.slope, b.slope, slope_noise, root))
 
 
 def damp(new: Gaussian, old: Gaussian, damping: Data) -> Gaussian:

@@ -1,6 +1,7 @@
 """How bad values are refused: an error when they are concrete, NaN in value and gradient when traced."""
 
-from enum import IntEnum
+from collections.abc import Callable
+from enum import IntEnum, auto
 from functools import reduce
 from typing import Any, TypeVar
 
@@ -9,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.core import Tracer
+from jax.extend.core import get_opaque_trace_state
 from jaxtyping import Array, Bool, Float
 
 T = TypeVar("T")
@@ -22,34 +24,40 @@ class Fault(IntEnum):
     """Why a batch member is refused. Where faults meet, the larger stands, so root causes come last."""
 
     NONE = 0
-    INFINITE_SCALE = 1
-    ROUNDED_SCALE = 2
-    ROUNDED_MEAN = 3
-    COARSE = 4
-    IMPROPER = 5
-    DIVERGENT = 6
-    INFINITE_PRECISION = 7
-    ROUNDED_CHAIN = 8
-    KNOWN_READING = 9
-    NOT_LINEARISED = 10
-    NO_LINEARISATION_POINT = 11
-    SADDLE = 12
-    STEP_LIMIT = 13
-    STALLED = 14
-    CURVATURE = 15
-    BAD_START = 16
-    NO_WEIGHT = 17
-    DISAGREEMENT = 18
-    ZERO_VARIANCE = 19
-    BAD_INDEX = 20
-    OUT_OF_RANGE = 21
-    BAD_THRESHOLD = 22
-    SINGULAR_COVARIANCE = 23
-    BAD_COVARIANCE = 24
-    ASYMMETRIC = 25
-    BAD_VARIANCE = 26
-    NOT_POSITIVE = 27
-    NOT_FINITE = 28
+    LOST_SCALE = auto()
+    INFINITE_SCALE = auto()
+    ROUNDED_SCALE = auto()
+    ROUNDED_MEAN = auto()
+    COARSE = auto()
+    ROUNDED_GRAPH = auto()
+    IMPROPER = auto()
+    UNDER_CONSTRAINED = auto()
+    DIVERGENT = auto()
+    INFINITE_PRECISION = auto()
+    ROUNDED_CHAIN = auto()
+    KNOWN_READING = auto()
+    NOT_LINEARISED = auto()
+    NO_LINEARISATION_POINT = auto()
+    SADDLE = auto()
+    SWEEP_LIMIT = auto()
+    DIVERGED = auto()
+    STEP_LIMIT = auto()
+    STALLED = auto()
+    CURVATURE = auto()
+    BAD_START = auto()
+    NO_WEIGHT = auto()
+    DISAGREEMENT = auto()
+    ZERO_VARIANCE = auto()
+    BAD_INDEX = auto()
+    OUT_OF_RANGE = auto()
+    BAD_DAMPING = auto()
+    BAD_THRESHOLD = auto()
+    SINGULAR_COVARIANCE = auto()
+    BAD_COVARIANCE = auto()
+    ASYMMETRIC = auto()
+    BAD_VARIANCE = auto()
+    NOT_POSITIVE = auto()
+    NOT_FINITE = auto()
 
 
 _FLOAT64 = 'use float64 (jax.config.update("jax_enable_x64", True))'
@@ -57,7 +65,27 @@ _REANCHOR = (
     "Use belief.update(model, y) or model.likelihood(y, near=...), which work near the answer; use fuse in "
     f"place of a long loop of products; move the origin near the data; or {_FLOAT64}."
 )
+_REFACTOR = (
+    "Give the factors as functions, or build them with model.likelihood(y, near=...), which work near the answer; "
+    f"add absolute readings; or {_FLOAT64}."
+)
 _EXPLANATIONS = {
+    Fault.LOST_SCALE: f"rounding may have moved the graph's log evidence by over 0.1 nat. {_REFACTOR}",
+    Fault.ROUNDED_GRAPH: f"rounding may have moved this variable's mean by over 0.1 standard deviation. {_REFACTOR}",
+    Fault.UNDER_CONSTRAINED: (
+        "the graph is under-constrained: some direction that moves this variable is flat or has negative curvature, "
+        "or so nearly that rounding decides. Relative readings alone fix no origin, so add a prior or an absolute "
+        f"reading. If the direction is only very weak, as along thousands of relative steps, {_FLOAT64}."
+    ),
+    Fault.SWEEP_LIMIT: (
+        "belief propagation did not converge within its sweeps, and may be diverging. Use solve, add damping or "
+        "raise max_steps. allow_unconverged=True gives the last beliefs."
+    ),
+    Fault.DIVERGED: (
+        "belief propagation diverged, as it can on tight loops or with indefinite potentials. Use solve, or add "
+        "damping."
+    ),
+    Fault.BAD_DAMPING: "damping must be at least 0 and below 1.",
     Fault.INFINITE_SCALE: (
         "the scale is infinite, because a flat direction was integrated out or two equal point masses were "
         "multiplied. The shape is valid. For an evidence, give that direction a prior or the points some noise."
@@ -161,7 +189,7 @@ def worst(*faults: Float[Array, "..."]) -> Float[Array, "*batch"]:
 
 def of_shape(fault: Float[Array, "*batch"]) -> Float[Array, "*batch"]:
     """The fault as it bears on everything but the scale."""
-    return jnp.where(fault == int(Fault.INFINITE_SCALE), 0, fault)
+    return jnp.where(fault <= int(Fault.INFINITE_SCALE), 0, fault)
 
 
 def poison(value: Float[Array, "..."], fault: Float[Array, "*batch"]) -> Float[Array, "..."]:
@@ -180,8 +208,8 @@ def is_traced(tree: Any) -> bool:
     return any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(tree))
 
 
-def refuse(what: str, value: T, fault: Float[Array, "*batch"]) -> T:
-    """Return `value`, or raise for the first member at fault if the values are concrete."""
+def refuse(what: str, value: T, fault: Float[Array, "*batch"], detail: Callable[[tuple], str] | None = None) -> T:
+    """Return `value`, or raise for the first member at fault if the values are concrete. `detail` takes its index."""
     if isinstance(fault, Tracer):
         return value
     codes = np.asarray(fault)
@@ -191,7 +219,15 @@ def refuse(what: str, value: T, fault: Float[Array, "*batch"]) -> T:
     index = tuple(bad[0].tolist())
     place = f" at batch index {list(index)} ({len(bad)} of {codes.size} members)" if index else ""
     explanation = _EXPLANATIONS.get(codes[index].item(), _EXPLANATIONS[Fault.NOT_FINITE])
-    raise BeliefError(f"{what} refused{place}: {explanation}")
+    raise BeliefError(f"{what} refused{detail(index) if detail else ''}{place}: {explanation}")
+
+
+def remembered(result: Any, key: Any, compute: Callable[[], T]) -> T:
+    """An answer that a result computes when it is first asked. It may be traced, so it is kept only for that trace."""
+    known, trace = vars(result).setdefault("_known", {}), get_opaque_trace_state()
+    if key not in known or known[key][0] != trace:
+        known[key] = trace, compute()
+    return known[key][1]
 
 
 class Checkable(eqx.Module):

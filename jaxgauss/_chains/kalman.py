@@ -18,7 +18,7 @@ from .._beliefs.noise import Noise
 from .._beliefs.readout import Logarithm
 from .._beliefs.refusal import of_shape, refuse, worst
 from .._laplace.functions import float_dtypes
-from .._laplace.linearize import vector_function
+from .._laplace.linearize import row_function, vector_function
 from .chain import Chain, Link, start_of
 from .extended import Curve, linearised
 from .models import NonlinearGaussian, PerStep
@@ -116,18 +116,10 @@ def _link(name: str, model: Any, steps: int | None, shape: tuple[int, int], inpu
             raise ValueError(f"the {name}'s matrix must be {shape} to fit the prior and ys, got {model.matrix.shape}.")
         return model
 
-    data, fixed = eqx.partition(model._args, lambda leaf: steps is not None and eqx.is_array(leaf))
-    for leaf in jax.tree.leaves(data):
-        require_batch("args", leaf.shape[:1])
     if steps is None:
-        function = vector_function(model._f, shape[1], inputs.dtype, model._args, model._method)
+        function = vector_function(model._f, shape[1], inputs.dtype, model._args)
     else:
-        data = jax.tree.map(jnp.asarray, data)
-        first = (jax.tree.map(lambda x: x[0], data),)
-        function = vector_function(
-            lambda x, row: model._f(x, *eqx.combine(row, fixed)), shape[1], inputs.dtype, first, model._method
-        )
-        function = eqx.tree_at(lambda function: function.arguments, function, jax.tree.leaves(data))
+        function = row_function(model._f, shape[1], inputs.dtype, model._args, steps, f"a per_step {name}")
     if function.shape != shape[:1]:
         raise ValueError(f"the {name}'s function must return shape {shape[:1]} to fit, got {function.shape}.")
     ((kind, value),) = (model._noise or {"var": 0}).items()

@@ -4,13 +4,13 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 import equinox as eqx
-import jax
 from jaxtyping import Array
 
 from .._beliefs.arrays import Data
 from .._beliefs.linear import LinearGaussian
 from .._beliefs.noise import named_noise
-from .._laplace.functions import as_arguments
+from .._laplace.functions import as_arguments, as_leaf
+from .._laplace.linearize import require_method
 
 
 class NonlinearGaussian(eqx.Module):
@@ -40,9 +40,8 @@ class NonlinearGaussian(eqx.Module):
         method: Literal["taylor", "sigma"] = "taylor",
         args: Any = (),
     ) -> None:
-        # As a Partial, a plain function is no leaf, so that the model can be an argument of jit.
-        self._f = f if isinstance(f, eqx.Module) or not callable(f) else jax.tree_util.Partial(f)
-        self._noise, self._args, self._method = named_noise(cov, var, std, optional=True), as_arguments(args), method
+        self._f, self._method = as_leaf(f), require_method(method)
+        self._noise, self._args = named_noise(cov, var, std, optional=True), as_arguments(args)
 
 
 class PerStep(eqx.Module):

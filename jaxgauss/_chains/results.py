@@ -6,7 +6,6 @@ from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import get_opaque_trace_state
 from jaxtyping import Array, Float
 
 from .. import _linalg as la
@@ -14,7 +13,7 @@ from .._beliefs.arrays import static_shape
 from .._beliefs.form import Form
 from .._beliefs.gaussian import Gaussian, wrap
 from .._beliefs.readout import Logarithm
-from .._beliefs.refusal import Checkable, of_shape, poison, refuse, worst
+from .._beliefs.refusal import Checkable, of_shape, poison, refuse, remembered, worst
 from . import answers
 from .chain import Chain
 
@@ -30,11 +29,7 @@ class Filtered(Checkable):
     _smooth: ClassVar[bool] = False
 
     def _answer(self, f: Callable[..., Any], *options: Any) -> tuple[Any, Array]:
-        # An answer may be traced, so it is kept only for the trace that made it.
-        known, trace = vars(self).setdefault("_known", {}), get_opaque_trace_state()
-        if f not in known or known[f][0] != trace:
-            known[f] = trace, _compute(f, options, self._chain)
-        return known[f][1]
+        return remembered(self, f, lambda: _compute(f, options, self._chain))
 
     @property
     def log_evidence(self) -> Float[Array, "*batch"]:

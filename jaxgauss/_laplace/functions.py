@@ -55,6 +55,11 @@ def as_arguments(args: Any) -> tuple:
     return jax.tree.map(convert, args if isinstance(args, tuple) else (args,), is_leaf=is_data)
 
 
+def as_leaf(f: Callable[..., Any]) -> Callable[..., Any]:
+    """A function as a node of a pytree with no leaf of its own, so that its holder can be an argument of jit."""
+    return f if isinstance(f, eqx.Module | jax.tree_util.Partial) or not callable(f) else jax.tree_util.Partial(f)
+
+
 def float_dtypes(tree: Any) -> list[np.dtype]:
     """The dtypes that the arrays in a pytree insist on."""
     arrays = [x for x in jax.tree.leaves(tree) if eqx.is_inexact_array(x) and not getattr(x, "weak_type", False)]

@@ -20,7 +20,7 @@ from .._beliefs.noise import Noise, named_noise
 from .._beliefs.refusal import of_shape, refuse
 from .functions import Function, as_arguments, float_dtypes, is_data
 from .layout import Layout, Start, leaves_of, start_at
-from .losses import THRESHOLDS, Loss, Observations
+from .losses import Loss, Observations, loss_threshold
 from .problems import Dense, Energy, Field, LeastSquares
 from .result import Laplace
 from .upgrade import expand, upgrade
@@ -73,7 +73,7 @@ def laplace(
     (True, Gaussian(mean=[1.38629], std=[0.5], log_evidence=1.77097))
     """
     args, start, _ = _open(x0, args, free, None)
-    return _search(_energy(start, energy, args), *start, _limit(max_steps), allow_unconverged)
+    return _search(_energy(start, energy, args), *start, step_limit(max_steps), allow_unconverged)
 
 
 def laplace_least_squares(
@@ -104,12 +104,10 @@ def laplace_least_squares(
     >>> round(float(result.mean["rate"]), 4), round(float(result.std["rate"]), 4)
     (2.0, 0.1)
     """
-    if loss not in (None, *THRESHOLDS) or (loss is None and threshold is not None):
-        raise ValueError(f"loss must be None or one of {list(THRESHOLDS)}, and threshold needs a loss; got {loss!r}.")
     if hessian not in ("gauss-newton", "full"):
         raise ValueError(f'hessian must be "gauss-newton" or "full", got {hessian!r}.')
     noise = named_noise(cov, var, std)
-    threshold = THRESHOLDS.get(loss or "", 1.0) if threshold is None else threshold
+    threshold = loss_threshold(loss, threshold)
     args, start, inputs = _open(x0, args, free, prior, y=y, threshold=threshold, **noise)
     function, (kind,) = start.trace(f, args), noise
     if (function.shape or (1,)) != inputs.vector("y").shape:
@@ -117,8 +115,6 @@ def laplace_least_squares(
             f"y must have the shape that f returns, {function.shape}, got {inputs.array('y').shape}. Use vmap for a "
             "batch of fits."
         )
-    if inputs.array("threshold").ndim:
-        raise ValueError(f"threshold must be one number, got shape {inputs.array('threshold').shape}.")
     data = _observations(
         inputs.vector("y"),
         inputs.remainder("y"),
@@ -127,7 +123,7 @@ def laplace_least_squares(
     )
     refuse("laplace_least_squares", data, data.fault)
     problem = LeastSquares(function, _free_prior(prior, start), data, hessian == "full")
-    return _search(problem, *start, _limit(max_steps), allow_unconverged)
+    return _search(problem, *start, step_limit(max_steps), allow_unconverged)
 
 
 def laplace_root(
@@ -166,7 +162,7 @@ def laplace_root(
         return start.layout.split(whole)[0]
 
     problem = Field(start.trace(on_free if callable(field) else field, args), _free_prior(prior, start))
-    return _search(problem, *start, _limit(max_steps), allow_unconverged)
+    return _search(problem, *start, step_limit(max_steps), allow_unconverged)
 
 
 def _open(x0: Any, args: Any, free: Any, prior: Gaussian | None, **data: Data) -> tuple[tuple, Start, Inputs]:
@@ -176,7 +172,7 @@ def _open(x0: Any, args: Any, free: Any, prior: Gaussian | None, **data: Data) -
     return args, start_at("x0", x0, inputs, free), inputs
 
 
-def _limit(max_steps: int) -> np.int32:
+def step_limit(max_steps: int) -> np.int32:
     if operator.index(max_steps) < 0:
         raise ValueError(f"max_steps must not be negative, got {max_steps}.")
     return np.int32(min(max_steps, 2**31 - 2))

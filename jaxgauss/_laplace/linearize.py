@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, Literal
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -50,21 +51,41 @@ def linearize(
         raise TypeError(f"belief must be a Gaussian or a Dirac, got {type(belief).__name__}. Try moment_match.")
     noise, args = named_noise(cov, var, std, optional=True), as_arguments(args)
     inputs = Inputs(belief.dtype, *float_dtypes(args), **noise)
-    function = vector_function(f, belief.dim, inputs.dtype, args, method)
+    require_method(method)
+    function = vector_function(f, belief.dim, inputs.dtype, args)
     given = next((Noise(inputs.array(kind), kind) for kind in noise), None)
     (matrix, offset, about), total = refuse("linearize", *_linearize(function, belief._form, given, method))
     return LinearGaussian(matrix, offset, about=about, **({} if total is None else {total.kind: total.value}))
 
 
-def vector_function(f: Callable[..., Array], dim: int, dtype: Any, args: tuple, method: str) -> Function:
+def require_method(method: str) -> str:
     if method not in METHODS:
         raise ValueError(f"method must be one of {list(METHODS)}, got {method!r}.")
+    return method
+
+
+def vector_function(f: Callable[..., Array], dim: int, dtype: Any, args: tuple) -> Function:
     if not callable(f):
         raise TypeError(f"f must be a function, got {type(f).__name__}.")
     function = Function.trace(lambda *x: jnp.atleast_1d(jnp.asarray(f(*x))), jax.ShapeDtypeStruct((dim,), dtype), args)
     if len(function.shape) > 1:
         raise ValueError(f"f must map one state of shape ({dim},) to a vector, got shape {function.shape}.")
     return function
+
+
+def row_function(f: Callable[..., Array], dim: int, dtype: Any, args: tuple, rows: int, owner: str) -> Function:
+    """As `vector_function`, for one row of each array in `args`. The result holds all rows as its arguments."""
+    data, fixed = eqx.partition(args, eqx.is_array)
+    for leaf in jax.tree.leaves(data):
+        if leaf.shape[:1] != (rows,):
+            raise ValueError(
+                f"each array in the args of {owner} must have {rows} rows, got shape {leaf.shape}. Let the function "
+                "close over what does not change."
+            )
+    data = jax.tree.map(jnp.asarray, data)
+    first = (jax.tree.map(lambda x: x[0], data),)
+    function = vector_function(lambda x, row: f(x, *eqx.combine(row, fixed)), dim, dtype, first)
+    return Function(function.closed_over, jax.tree.leaves(data), function.program)
 
 
 def tangent(function: Function, mean: Float[Array, " d"]) -> Affine:

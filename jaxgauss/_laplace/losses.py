@@ -5,17 +5,27 @@ from typing import Any
 
 import equinox as eqx
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.scipy.special import erf, gammaln
 from jaxtyping import Array, Bool, Float
 
 from .. import _linalg as la
+from .._beliefs.arrays import Data
 from .._beliefs.construct import observation
 from .._beliefs.noise import LOG_2PI, Noise
 from .._beliefs.refusal import Fault, flag, worst
 
 # Each keeps 95% of the efficiency of least squares when the noise is Gaussian after all.
 THRESHOLDS = {"huber": 1.345, "cauchy": 2.385}
+
+
+def loss_threshold(loss: str | None, threshold: Data) -> Data:
+    if loss not in (None, *THRESHOLDS) or (loss is None and threshold is not None):
+        raise ValueError(f"loss must be None or one of {list(THRESHOLDS)}, and threshold needs a loss; got {loss!r}.")
+    if np.ndim(threshold):
+        raise ValueError(f"threshold must be one number, got shape {np.shape(threshold)}.")
+    return THRESHOLDS.get(loss or "", 1.0) if threshold is None else threshold
 
 
 class Loss(eqx.Module):

@@ -11,17 +11,21 @@ from jaxtyping import Array, Bool, Float
 
 from .. import _linalg as la
 from .._beliefs.form import Form, add_at, fresh, move
+from .._beliefs.noise import VARIANCE_TOLERANCE
 from .._beliefs.readout import MEAN_TOLERANCE, log_volume, solve
 from .._beliefs.refusal import Fault, flag, of_shape, worst
 from .functions import Function
 from .losses import Observations
-from .search import Local, Scalar, Solve, Step, Vector, energy_agreement
+from .search import NOISE, Local, Scalar, Solve, Step, Vector, energy_agreement
 
 Matrix = Float[Array, "d d"]
 
-_NOISE = 8  # spacings by which rounding may move an energy
 _CURVATURE_ROUNDING = 2  # spacings by which it may move a curvature from automatic differentiation
 _LONG = 512  # entries of an array whose sums round by more than that
+
+
+def is_sharp(condition: Array) -> Array:
+    return condition * jnp.finfo(condition.dtype).eps <= VARIANCE_TOLERANCE
 
 
 class Terms(NamedTuple):
@@ -103,7 +107,7 @@ class Dense(eqx.Module):
             prior = move(self.prior._replace(scale_tail=jnp.zeros_like(value)), x - self.prior.anchor)
             value, gradient, size = value - prior.scale_tail, gradient - prior.slope, size + jnp.abs(prior.scale_tail)
             curvature, diagonal = curvature + prior.precision, diagonal + jnp.abs(la.diagonal(prior.precision))
-        return Local(value, gradient, diagonal, _NOISE * jnp.finfo(x.dtype).eps * size, curvature)
+        return Local(value, gradient, diagonal, NOISE * jnp.finfo(x.dtype).eps * size, curvature)
 
     def inverse(self, curvature: Matrix, keep: Array | None = None) -> tuple[Matrix, Scalar]:
         """The inverse and its condition."""
@@ -116,6 +120,18 @@ class Dense(eqx.Module):
 
     def agreement(self, old: Local, new: Local, step: Step, scale: Vector) -> Scalar:
         return energy_agreement(old, new, step)
+
+    def response(self, x: Vector, push: Vector) -> Vector:
+        """The inverse Hessian, over the coordinates that it pins down, times `push`."""
+        hessian = self.derivative(x, self.gradient)[0]
+        inverse, condition = self.inverse(hessian)
+
+        def partly() -> Matrix:
+            noise = jnp.finfo(x.dtype).eps / VARIANCE_TOLERANCE * jnp.abs(la.diagonal(hessian))
+            keep, _ = la.independent(la.symmetrise(hessian), noise, jnp.ones(len(x), bool))
+            return self.inverse(hessian, keep | is_sharp(condition))[0]
+
+        return la.matvec(lax.cond(la.everywhere(is_sharp(condition)), lambda: inverse, jax.checkpoint(partly)), push)
 
     def _form_from(
         self,
@@ -177,7 +193,7 @@ class LeastSquares(Dense):
     def fits_exactly(self, x: Vector) -> Array:
         u, _, spacing = lax.stop_gradient(self._linearised(x))
         eps = float(jnp.finfo(x.dtype).eps)
-        return (jnp.abs(u) <= eps**0.375 + _NOISE * eps * spacing).all()
+        return (jnp.abs(u) <= eps**0.375 + NOISE * eps * spacing).all()
 
     def form(self, x: Vector) -> Form:
         terms, rounding = self.own_terms(x), _CURVATURE_ROUNDING

@@ -21,6 +21,7 @@ Vector = Float[Array, " d"]
 Scalar = Float[Array, ""]
 Solve = Callable[[Vector], Vector]
 
+NOISE = 8  # spacings by which rounding may move an energy
 _RUNNING = -1
 _FIRST_RADIUS = 1.0  # times the length of the start
 _DAMPINGS = 20  # tries at a λ that fits the radius

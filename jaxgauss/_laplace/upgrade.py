@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import equinox as eqx
 import jax
@@ -13,11 +13,12 @@ from jaxtyping import Array, Bool, Int
 
 from .. import _linalg as la
 from .._beliefs.form import Form
-from .._beliefs.noise import VARIANCE_TOLERANCE
 from .._beliefs.readout import MEAN_TOLERANCE
 from .._beliefs.refusal import Fault, flag, worst
-from .problems import Dense, Energy, Field, Matrix
+from .problems import Dense, Energy, Field, Matrix, is_sharp
 from .search import Found, Vector, curved, least_damping, search
+
+T = TypeVar("T")
 
 _MOST_SHIFT = 0.3
 _MOST_CUT = 4096  # entries of an array that is copied for each member to keep a failure out of its gradient
@@ -26,10 +27,6 @@ _MOST_CUT = 4096  # entries of an array that is copied for each member to keep a
 def _in_tiles(f: Callable[..., Any], problem: Dense, x: Vector, *rest: Any) -> Any:
     entries, forward = len(x) * math.prod(problem.function.shape), problem.function.forward
     return la.memberwise(f, len(x), problem, x, *rest, entries=entries, derivatives=forward)
-
-
-def _sharp(condition: Array) -> Array:
-    return condition * jnp.finfo(condition.dtype).eps <= VARIANCE_TOLERANCE
 
 
 def _level_both_ways(problem: Dense, x: Vector, hessian: Matrix) -> Bool[Array, ""]:
@@ -60,7 +57,7 @@ def _settle(problem: Dense, start: Vector, max_steps: Array) -> Found:
     gradient, (hessian, _) = problem.gradient(x), problem.derivative(x, problem.gradient)
     inverse, condition = problem.inverse(hessian)
     newton, ended = la.matvec(inverse, gradient), fault == 0
-    sharp = _sharp(condition) & la.fold(jnp.logical_and, curved(la.diagonal(hessian)))
+    sharp = is_sharp(condition) & la.fold(jnp.logical_and, curved(la.diagonal(hessian)))
     sound = lax.cond(
         la.everywhere(sharp | ~ended),
         lambda: sharp,
@@ -72,48 +69,39 @@ def _settle(problem: Dense, start: Vector, max_steps: Array) -> Found:
     return Found(jnp.where(stepped, x - newton, x), diagonal, jnp.where(ended & ~sound, why, fault), steps)
 
 
-def _sensitivity(problem: Dense, x: Vector) -> Matrix:
-    """The inverse Hessian, over the coordinates that it pins down."""
-    hessian = problem.derivative(x, problem.gradient)[0]
-    inverse, condition = problem.inverse(hessian)
-
-    def partly() -> Matrix:
-        noise = jnp.finfo(x.dtype).eps / VARIANCE_TOLERANCE * jnp.abs(la.diagonal(hessian))
-        keep, _ = la.independent(la.symmetrise(hessian), noise, jnp.ones(len(x), bool))
-        return problem.inverse(hessian, keep | _sharp(condition))[0]
-
-    return lax.cond(la.everywhere(_sharp(condition)), lambda: inverse, jax.checkpoint(partly))
-
-
 @jax.custom_jvp
-def _mode(problem: Dense, x: Vector) -> Vector:
-    """`x`, with the derivative of a root of the problem's gradient: the implicit function theorem."""
+def at_root(problem: Any, x: T) -> T:
+    """`x`, with the derivative of a root of `problem.gradient`: the implicit function theorem.
+
+    `problem.response(x, push)` solves with that function's Jacobian.
+    """
     return x
 
 
-@partial(_mode.defjvp, symbolic_zeros=True)
-def _mode_jvp(primals: tuple, tangents: tuple) -> tuple[Vector, Vector]:
-    problem, x = primals[0], _mode(*primals)
+@partial(at_root.defjvp, symbolic_zeros=True)
+def _at_root_jvp(primals: tuple, tangents: tuple) -> tuple[Any, Any]:
+    problem, x = primals[0], at_root(*primals)
     _, push = la.jvp_of_moving(lambda problem: problem.gradient(x), (problem,), tangents[:1])
-    return x, -la.matvec(_sensitivity(problem, x), push)
+    return x, jax.tree.map(jnp.negative, problem.response(x, push))
 
 
-def _apart(build: Callable[[Any], Form], inputs: Any, fault: Array) -> Form:
-    """`build(inputs)`, or finite stand-ins if there is a fault.
+def apart(build: Callable[[Any], T], inputs: Any, fault: Array) -> T:
+    """`build(inputs)`, which is a form or a list of them, or finite stand-ins if there is a fault.
 
     The user's function may then have NaN derivatives, so the gradient takes a way round it. That way passes on a
     refused answer's NaN, and also the zero of a member that `where` dropped.
     """
-    failed = fault != 0
+    failed, zero = fault != 0, jnp.zeros_like(fault)
     floats, rest = eqx.partition(inputs, eqx.is_inexact_array)
     cut = jax.tree.map(lambda x: jnp.where(failed, lax.stop_gradient(x), x) if x.size <= _MOST_CUT else x, floats)
-    form = build(eqx.combine(cut, rest))
-    zero = jnp.zeros_like(form.scale)
     way_round = la.patch(jnp.array(True), 0.0, sum((x.sum().astype(zero.dtype) for x in jax.tree.leaves(floats)), zero))
-    stand_in = jax.tree.map(lambda x: jnp.where(failed, way_round, x), form)
-    return stand_in._replace(
-        rounding=lax.stop_gradient(stand_in.rounding), fault=lax.stop_gradient(jnp.where(failed, fault, form.fault))
-    )
+
+    def guarded(form: Form) -> Form:
+        stand_in = jax.tree.map(lambda x: jnp.where(failed, way_round, x), form)
+        rounding, code = lax.stop_gradient((stand_in.rounding, jnp.where(failed, fault, form.fault)))
+        return stand_in._replace(rounding=rounding, fault=code)
+
+    return jax.tree.map(guarded, build(eqx.combine(cut, rest)), is_leaf=lambda node: isinstance(node, Form))
 
 
 @jax.jit
@@ -129,7 +117,7 @@ def expand(problem: Energy, x: Vector, fault: Array) -> Form:
         return worst(saddle, flag(~finite, Fault.BAD_START, x.dtype))
 
     fault = worst(fault, _in_tiles(examine, *lax.stop_gradient((problem, x))))
-    return _apart(lambda inputs: _in_tiles(Energy.form, *inputs), (problem, x), fault)
+    return apart(lambda inputs: _in_tiles(Energy.form, *inputs), (problem, x), fault)
 
 
 def upgrade(
@@ -142,9 +130,9 @@ def upgrade(
     fault = worst(given, jnp.where(excused, 0, code).astype(x.dtype))
 
     def build(problem: Dense) -> Form:
-        return _in_tiles(lambda problem, x: problem.form(_mode(problem, x)), problem, x)
+        return _in_tiles(lambda problem, x: problem.form(at_root(problem, x)), problem, x)
 
-    form = _apart(build, problem, fault)
+    form = apart(build, problem, fault)
     # If so small a step changed the curvature, as when an amplitude goes to zero, the curvature is an accident.
     shifted = jnp.abs(lax.stop_gradient(la.diagonal(form.precision)) - diagonal) > _MOST_SHIFT * diagonal
     fragile = la.fold(jnp.logical_or, shifted) & (fault == 0)

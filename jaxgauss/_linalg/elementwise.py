@@ -44,7 +44,7 @@ def leading_bits(x: Float[Array, "..."], count: int) -> Float[Array, "..."]:
 
 
 @jax.custom_jvp
-def patch(bad: Bool[Array, "..."], stand_in: float, x: Float[Array, "..."]) -> Float[Array, "..."]:
+def patch(bad: Bool[Array, "..."], stand_in: Array | float, x: Float[Array, "..."]) -> Float[Array, "..."]:
     """`where(bad, stand_in, x)` with the derivative of `x` everywhere.
 
     Arithmetic on the stand-in stays finite, so a zero cotangent comes back as zero, and the NaN cotangent

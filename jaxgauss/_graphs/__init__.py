@@ -1,0 +1,1 @@
+"""Factor graphs: structure on the host, sparse elimination, and belief propagation."""

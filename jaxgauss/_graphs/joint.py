@@ -1,0 +1,148 @@
+"""The product of all potentials: its mode, how far rounding may have moved each answer, and beliefs from those.
+
+Rounding is modelled as in one form, by a diagonal D that the precision is uncertain by. A sum over all variables
+would refuse any large graph, so its effects are measured by a few extra solves.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from .. import _linalg as la
+from .._beliefs import readout
+from .._beliefs.form import Form, Rounding, error_growth, move
+from .._beliefs.noise import VARIANCE_TOLERANCE
+from .._beliefs.readout import MEAN_TOLERANCE, SCALE_TOLERANCE, Logarithm
+from .._beliefs.refusal import Fault, flag, of_shape, worst
+from .sparse import collect, opaque, spread
+from .structure import Group, Structure
+
+Vector = Float[Array, " N"]
+
+_MOST_ROUNDS = 6
+
+
+def about(structure: Structure, forms: list[Form], x: Vector) -> list[Form]:
+    """The potentials with their anchors at x."""
+    parts = zip(forms, spread(structure, x), strict=True)
+    return [move(form, own - form.anchor)._replace(anchor=own) for form, own in parts]
+
+
+def total(parts: list[Array]) -> Float[Array, ""]:
+    return la.pairwise_sum(jnp.concatenate([part.ravel() for part in parts]), 0)
+
+
+def first_guess(structure: Structure, forms: list[Form]) -> tuple[Vector, Vector]:
+    """The anchors' average weighted by D, and D, with 1 for a coordinate that nothing sees."""
+    parts = [jnp.stack([form.rounding.curvature, form.rounding.curvature * form.anchor], -1) for form in forms]
+    size, moment = lax.stop_gradient(collect(structure, parts)).T
+    size = jnp.where(size > 0, size, 1)
+    return la.settled(moment / size), size
+
+
+def _without_slide(group: Group, form: Form) -> Callable[[Array], Array]:
+    """Removes the part common to all of a factor's variables, in the coordinates where it reads only differences.
+
+    Its rows then cancel exactly, so the rounding of its precision exerts no net force, however far they slide.
+    """
+    arity, count = len(group.dims), len(form.anchor)
+    if arity == 1 or len(set(group.dims)) > 1:
+        return lambda x: x
+    rows = la.fold(jnp.add, form.precision.reshape(count, arity, group.dims[0], -1), 1)
+    untouched = la.fold(jnp.logical_and, form.rounding.curvature <= 1.1 * la.diagonal(form.precision))
+    slides = la.fold(jnp.logical_and, rows == 0) & untouched[:, None]  # a product may have lost a weak prior
+
+    def remove(x: Array) -> Array:
+        x = x.reshape(count, arity, -1)
+        return (x - jnp.where(slides, la.fold(jnp.add, x, 1) / arity, 0)[:, None]).reshape(count, -1)
+
+    return remove
+
+
+def _pulls(group: Group, form: Form, x: Array) -> tuple[Float[Array, "F D 3"], Array]:
+    """The slopes at x, with the error that they may share and a random one; and the error of the log values."""
+    step, remove = x - form.anchor, _without_slide(group, form)
+    moved, (level, error_slope, curvature) = move(form, step), form.rounding
+    signs = opaque(np.random.default_rng(group.source).choice(np.array([-1, 1], np.int8), x.shape)).astype(x.dtype)
+    local = remove(signs * jnp.sqrt(2 * curvature * jnp.abs(moved.rounding.level)[:, None]))
+    pulls = moved.slope, error_slope + curvature * remove(step), local + signs * moved.slope
+    # A slide leaves the value right. It still rounds the gradient, independently from one factor to the next.
+    levels = level + la.fold(jnp.add, error_growth(form, remove(step)))
+    return jnp.stack(pulls, -1), levels.sum() + 0.25 * moved.rounding.level.max()
+
+
+class Mode(NamedTuple):
+    """None of it has a gradient."""
+
+    anchor: Vector
+    step: Vector  # from there to the mode
+    blur: Vector  # how far rounding may have moved that
+    variance_error: Float[Array, ""]  # relative, in the worst direction
+    scale_error: Float[Array, ""]
+    weakest: Int[Array, ""]  # the coordinate that moves most in that direction
+
+
+def find_mode(
+    structure: Structure, forms: list[Form], start: Vector, size: Vector, solver: Callable[[Array], Array]
+) -> Mode:
+    """Iterative refinement, with a power iteration on D^½ Λ⁻¹ D^½ in the same solves. `size` is D."""
+    forms, start, root = lax.stop_gradient((forms, start, jnp.sqrt(size)))
+    eps, zero = float(jnp.finfo(start.dtype).eps), jnp.zeros_like(start[0])
+
+    def refine(carry: tuple) -> tuple:
+        rounds, mode, probe, trace, _ = carry
+        x = la.settled(mode.anchor + mode.step)
+        pulls, levels = zip(*map(_pulls, structure.groups, forms, spread(structure, x)), strict=True)
+        pulls = collect(structure, pulls)
+        step, shared, local, answer = solver(jnp.concatenate([pulls, (root * probe)[:, None]], 1)).T
+        answer, gain = root * answer, jnp.abs((pulls[:, 0] * step).sum())
+        trace = jnp.where(rounds == 0, (probe * answer).sum(), trace)  # Hutchinson's estimate
+        length = jnp.sqrt((answer * answer).sum())
+        error = eps * length / jnp.sqrt((probe * probe).sum())
+        blur = 0.5 * eps * jnp.maximum(jnp.abs(shared), jnp.abs(local)) + error * jnp.abs(step)
+        scale_error = eps * sum(levels) + 0.125 * jnp.maximum(eps * trace, error) + error * gain
+        mode = Mode(x, step, blur, error, scale_error, jnp.argmax(jnp.abs(answer)).astype(jnp.int32))
+        return rounds + 1, mode, answer / length, trace, (error * error * gain > eps) & (error <= VARIANCE_TOLERANCE)
+
+    probe = opaque(np.random.default_rng(0).normal(size=structure.size).astype(start.dtype))
+    state = jnp.int32(0), Mode(start, 0 * root, root, zero, zero, jnp.int32(0)), probe, zero, jnp.array(True)
+    return lax.while_loop(lambda carry: (carry[0] < 2) | (carry[-1] & (carry[0] < _MOST_ROUNDS)), refine, state)[1]
+
+
+def weakness(mode: Mode) -> Float[Array, ""]:
+    return flag(~readout.within(mode.variance_error), Fault.UNDER_CONSTRAINED, mode.step.dtype)
+
+
+def evidence(forms: list[Form], log_volume: Array, mode: Mode, fault: Array) -> Logarithm:
+    """The potentials' values at their anchors, times a volume. `fault` outranks those of their scales."""
+    value, tail = la.two_sum(total([form.scale + form.scale_tail for form in forms]), log_volume)
+    found = Logarithm(value, mode.scale_error, jnp.zeros_like(value), tail)
+    lost = flag(found.judged()[1] != 0, Fault.LOST_SCALE, value.dtype)
+    given = lax.stop_gradient(worst(*(form.fault.max() for form in forms)))
+    return found._replace(fault=jnp.where(fault != 0, fault, worst(given, lost)))
+
+
+def marginal(anchor: Array, slope: Array, precision: Array, blur: Array, error: Array, scale: Logarithm) -> Form:
+    """Beliefs (n,) whose evidence is `scale`, and whose variances may be off by `error`, relatively."""
+    inverse, dtype, eps = la.invert(precision, slope), anchor.dtype, float(jnp.finfo(anchor.dtype).eps)
+    proper, size = inverse.condition < jnp.inf, jnp.abs(la.diagonal(precision))
+    volume = jnp.where(proper, readout.log_volume(inverse, anchor.shape[-1]), 0)
+    value, tail = la.two_sum(scale.value + 0 * volume, scale.tail - volume)
+    curvature = size * jnp.maximum(1, jnp.minimum(error, VARIANCE_TOLERANCE) / (eps * inverse.condition))[:, None]
+    level = jnp.broadcast_to(jnp.minimum(scale.error, 0.5 * SCALE_TOLERANCE) / eps, value.shape)
+    close = blur <= MEAN_TOLERANCE * jnp.sqrt(inverse.diagonal) + 2 * eps * jnp.abs(anchor)
+    blurred = flag(proper & ~la.fold(jnp.logical_and, close), Fault.ROUNDED_GRAPH, dtype)
+    rounding = lax.stop_gradient(Rounding(level, jnp.zeros_like(size), curvature))
+    return Form(
+        anchor,
+        value,
+        tail,
+        slope,
+        precision,
+        rounding,
+        jnp.where(of_shape(scale.fault) != 0, scale.fault, worst(scale.fault, blurred)),
+    )

@@ -1,0 +1,121 @@
+"""What `solve` and `propagate` return."""
+
+from functools import partial
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+
+from .._beliefs.form import Form
+from .._beliefs.gaussian import Gaussian, wrap
+from .._beliefs.refusal import Checkable, Fault, answer, is_traced, of_shape, refuse, remembered
+from .exact import Elimination
+from .plan import Plan
+from .propagation import Propagation
+from .structure import Structure, integers
+
+
+class Marginals(Checkable):
+    """After `vmap`, every answer starts with the batch axes."""
+
+    converged: Bool[Array, "*batch"]
+    steps: Int[Array, "*batch"]
+    _found: Elimination | Propagation
+    _weakest: Int[Array, "*batch"]
+    _structure: Structure = eqx.field(static=True)
+    _plan: Plan | None = eqx.field(static=True)
+
+    def belief(self, ids: Any = None) -> Gaussian:
+        """The marginals of some variables of one dimension, or of all. Their scale is the graph's evidence."""
+        structure, dims = self._structure, list(self._structure.members)
+        if is_traced(ids) and len(dims) == 1:
+            ids = jnp.where(jnp.asarray(ids) < 0, len(structure.dims), jnp.asarray(ids))
+        elif ids is not None:
+            ids = integers("ids", ids)
+            for stray in ids[ids >= len(structure.dims)][:1]:
+                raise ValueError(f"variable {stray} is out of range: the graph has {len(structure.dims)} variables.")
+            dims = np.unique(structure.dims[ids]).tolist() or dims[:1]
+            ids = structure.among_members(ids, dims[0])
+        if len(dims) > 1:
+            raise ValueError(f"these variables have dimensions {dims}. Ask belief(ids) for one dimension at a time.")
+        self._refuse("belief", None, of_shape(self._found.evidence.fault))
+        forms = remembered(self, "marginals", lambda: _marginals(structure, self._plan, self._found))
+        chosen = wrap(forms[dims[0]]) if ids is None else wrap(forms[dims[0]])[..., ids]
+        return refuse("belief", chosen, of_shape(chosen._form.fault))
+
+    def _refuse(self, what: str, value: Any, fault: Array) -> Any:
+        def culprit(index: tuple[int, ...]) -> str:
+            if fault[index] != int(Fault.UNDER_CONSTRAINED):
+                return ""
+            return f" for variable {np.searchsorted(self._structure.offsets, self._weakest[index], 'right') - 1}"
+
+        return refuse(what, value, fault, culprit)
+
+    def _log_evidence(self, what: str) -> Array:
+        return self._refuse(what, *_answer(self._found.evidence.value, self._found.evidence.fault))
+
+    def _check(self, proper: bool) -> None:
+        self._refuse("graph", None, of_shape(self._found.evidence.fault))
+        for ids in self._structure.members.values():
+            self.belief(ids)._check(proper)
+
+    def __repr__(self) -> str:
+        facts = f"variables={len(self._structure.dims)}, converged={self.converged}, steps={self.steps}"
+        return f"{type(self).__name__}({facts}, exact={self.exact})"
+
+    @property
+    def exact(self) -> bool:
+        raise NotImplementedError
+
+
+class Solved(Marginals):
+    """Every marginal and the evidence. Marginals are computed when they are first asked for."""
+
+    _last: Float[Array, "*batch N"] | None
+
+    @property
+    def exact(self) -> bool:
+        """True unless the graph has function factors, for which this is Laplace's approximation."""
+        return self._last is None
+
+    @property
+    def log_evidence(self) -> Float[Array, "*batch"]:
+        """The log of the integral of the product of all factors."""
+        return self._log_evidence("log_evidence")
+
+    @property
+    def last(self) -> Array:
+        """Where the search ended, as an `x0` for the next. It is never refused, and has no gradient."""
+        x = self._found.mode.anchor if self._last is None else self._last  # pyright: ignore[reportAttributeAccessIssue]
+        dims = list(self._structure.members)
+        return x.reshape(*x.shape[:-1], len(self._structure.dims), dims[0]) if len(dims) == 1 else x
+
+
+class Propagated(Marginals):
+    """The beliefs at a fixed point of belief propagation. Their means are exact; see `exact` for the rest."""
+
+    @property
+    def exact(self) -> bool:
+        """Whether the graph has no loop. With loops, the variances and the free energy are approximations."""
+        return self._structure.is_forest
+
+    @property
+    def bethe_free_energy(self) -> Float[Array, "*batch"]:
+        """Minus the log evidence if `exact`, and otherwise Bethe's estimate of that."""
+        return -self._log_evidence("bethe_free_energy")
+
+
+@partial(jax.jit, static_argnums=(0, 1))
+def _marginals(structure: Structure, plan: Any, found: Elimination | Propagation) -> dict[int, Form]:
+    def one(found: Elimination | Propagation) -> dict[int, Form]:
+        return found.marginals(structure, plan)
+
+    for _ in found.evidence.value.shape:
+        one = jax.vmap(one)
+    return one(found)
+
+
+_answer = jax.jit(answer)
