@@ -4,6 +4,7 @@ import re
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 import jaxgauss as jg
@@ -24,7 +25,17 @@ def fitted(z, cov):
     return jg.fit(loss, (jg.Positive(z[0, 0]), jg.PositiveDefinite(cov[0]))).params[1]
 
 
+def graph(z, cov, *more):
+    ids = np.arange(len(z))[:, None]
+    links = jg.Factor(np.c_[ids, np.roll(ids, 1)], belief(jnp.tile(z, 2), jnp.eye(2 * z.shape[1])))
+    return jg.FactorGraph(
+        [jg.Factor(ids, belief(z, cov)), links, *(jg.Factor(ids, f, z, var=1) for f in more)], z.shape[1]
+    )
+
+
 OPERATIONS = {
+    "Factor FactorGraph solve": lambda z, cov: graph(z, cov, jnp.sin).solve(z).belief().cov,
+    "propagate": lambda *x: graph(*x).propagate().belief().mean,
     **{name: lambda *x, name=name: getattr(belief(*x), name) for name in ("info", "precision", "mean", "cov", "std")},
     "from_moments log_evidence": lambda *x: belief(*x).log_evidence,
     "from_canonical": lambda z, cov: jg.Gaussian.from_canonical(z, cov).mean,

@@ -59,8 +59,9 @@ class Noise(eqx.Module):
                 )
             return Noise(value, self.kind)
         if shape[-1:] not in ((), (1,), (size,)):
+            shapes = "(..., 1)" if size == 1 else f"(..., {size}) or (..., 1)"
             raise ValueError(
-                f"{self.kind} must be a scalar or have shape (..., {size}) or (..., 1), got {shape}. Its last "
+                f"{self.kind} must be a scalar or have shape {shapes}, got {shape}. Its last "
                 f"axis is the state: write one value for each batch member as {self.kind}[..., None]."
             )
         return Noise(jnp.broadcast_to(value, (*shape[:-1], size)), self.kind)

@@ -62,8 +62,8 @@ class Fault(IntEnum):
 
 _FLOAT64 = 'use float64 (jax.config.update("jax_enable_x64", True))'
 _REANCHOR = (
-    "Use belief.update(model, y) or model.likelihood(y, near=...), which work near the answer; use fuse in "
-    f"place of a long loop of products; move the origin near the data; or {_FLOAT64}."
+    f"Move the origin near the data, or {_FLOAT64}. If it came from single beliefs, use belief.update(model, y) or "
+    "model.likelihood(y, near=...), which work near the answer, and fuse in place of a long loop of products."
 )
 _REFACTOR = (
     "Give the factors as functions, or build them with model.likelihood(y, near=...), which work near the answer; "
@@ -167,8 +167,8 @@ _EXPLANATIONS = {
     ),
     Fault.BAD_VARIANCE: (
         "a variance or standard deviation is negative, zero, NaN, infinite or beyond the range of its dtype. "
-        "Give a positive number, also beside a missing reading; zero noise is infinite precision, which a "
-        "Gaussian cannot hold. To learn noise, wrap it in Positive."
+        "Give a positive number, also beside a missing reading. Zero suits only a model that predicts or is in a "
+        "chain: a Gaussian cannot hold infinite precision. To learn noise, wrap it in Positive."
     ),
     Fault.NOT_POSITIVE: "the starting value must be finite and above zero. Any rough guess will do.",
     Fault.NOT_FINITE: (

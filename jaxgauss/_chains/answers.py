@@ -1,10 +1,11 @@
 """What can be asked of one chain. Each function returns its answers and a fault."""
 
 import math
+from functools import partial
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool
+from jaxtyping import Array
 
 from .. import _linalg as la
 from .._beliefs import readout
@@ -12,35 +13,35 @@ from .._beliefs.form import Form
 from .._beliefs.refusal import Fault, flag, of_shape, worst
 from .chain import Chain, Link
 from .forward import evidence, follow, run
-from .states import States, correct, each_step, filtered, following, smoothed, unknowns_so_far
+from .lead import forgetting
+from .states import States, each_step, filtered, following, smoothed, undefined, unknowns_so_far
 from .sweeps import shifted
 from .unknowns import resolve
 
 
-def _undefined(x: Array, defined: Bool[Array, "..."]) -> Array:
-    """NaN where a step is improper. Added, not multiplied, it leaves the other steps' gradients alone."""
-    marks = jnp.where(defined, jnp.zeros((), x.dtype), jnp.nan)
-    return x + marks.reshape(marks.shape + (1,) * (x.ndim - marks.ndim))
+def _bounds(chain: Chain) -> tuple[Array, Array]:
+    return chain.start.form.precision, forgetting(chain.move)
 
 
 def moments(smooth: bool, chain: Chain) -> tuple[tuple[Array, Array], Array]:
-    found, dim = run(chain), len(chain.start.spread)
+    found, dim, bounds = run(chain), len(chain.start.spread), _bounds(chain)
     if smooth:
         states, _, fault = smoothed(chain, found)
-        mean, cov, proper = each_step(resolve(states.unknowns).moments, dim, *states[2:])
+        mean, cov, proper = each_step(partial(resolve(states.unknowns).moments, bounds), dim, *states[2:])
     else:
         states, fault = filtered(chain, found), found.fault
-        mean, cov, proper = each_step(lambda form, *x: resolve(form).moments(*x), dim, states.unknowns, *states[2:])
-    return (_undefined(states.reference + mean, proper), _undefined(cov, proper)), worst(found.fault, fault)
+        rows = states.unknowns, *states[2:]
+        mean, cov, proper = each_step(lambda form, *x: resolve(form).moments(bounds, *x), dim, *rows)
+    return (undefined(states.reference + mean, proper), undefined(cov, proper)), worst(found.fault, fault)
 
 
 def lag_one_cov(chain: Chain) -> tuple[Array, Array]:
     found = run(chain)
-    states, lagged, fault = smoothed(chain, found)
+    states, given, fault = smoothed(chain, found)
     unknowns, reach = resolve(states.unknowns), states.reach
-    proper = jax.vmap(unknowns.pins)(reach).all(-1)
-    lagged += la.matmul(la.matmul(reach[1:], unknowns.cov), reach[:-1].mT)
-    return _undefined(lagged, proper[1:] & proper[:-1]), worst(found.fault, fault)
+    proper = jax.vmap(partial(unknowns.moments, _bounds(chain)))(*states[2:])[2] & ~jnp.isnan(states.mean[:, 0])
+    lagged = given.lagged[:-1] + la.matmul(la.matmul(reach[1:], unknowns.cov), reach[:-1].mT)
+    return undefined(lagged, proper[1:] & proper[:-1]), worst(found.fault, fault)
 
 
 def beliefs(smooth: bool, chain: Chain) -> tuple[Form, Array]:
@@ -61,16 +62,16 @@ def _belief(states: States, fault: Array) -> tuple[Form, Array]:
 
 
 def innovations(chain: Chain) -> tuple[Array, Array]:
-    def standardise(form: Form, white: Array, reach: Array, observed: Array) -> Array:
+    def standardise(form: Form, white: Array, reach: Array, observed: Array, *state: Array) -> Array:
         unknowns = resolve(form)
         cov = jnp.eye(len(white), dtype=white.dtype) + la.matmul(la.matmul(reach, unknowns.cov), reach.T)
         value = la.matvec(la.triangle(cov).roots()[1], white + la.matvec(reach, unknowns.mean))
-        return _undefined(value, observed & unknowns.pins(reach).all())
+        return undefined(value, observed & unknowns.pins(reach).all() & ~unknowns.loses(*state, *bounds))
 
-    found = run(chain)
+    found, bounds = run(chain), _bounds(chain)
     before, size = shifted(found.means.prior, unknowns_so_far(chain, found)), max(chain.sensor.matrix.shape[-2:])
     rows = before, found.means.track.white[..., 0], found.reach.white, chain.observed
-    return each_step(standardise, size, *rows), found.fault
+    return each_step(standardise, size, *rows, found.reach.predicted, found.spreads.predicted), found.fault
 
 
 def step_evidence(chain: Chain) -> tuple[Array, Array]:
@@ -86,8 +87,7 @@ def step_evidence(chain: Chain) -> tuple[Array, Array]:
 def paths(shape: tuple[int, ...], chain: Chain, key: Array) -> tuple[Array, Array]:
     """The smoothed mean plus the smoother's own error on simulated noise (Durbin and Koopman)."""
     found, count, dtype = run(chain), math.prod(shape), chain.ys.dtype
-    (states, _, _), (_, unknown) = smoothed(chain, found), evidence(found)
-    steps, dim = states.mean.shape
+    steps, dim, (_, unknown) = len(chain.ys), len(chain.start.spread), evidence(found)
     keys = jax.random.split(key, 4)
 
     def noise(link: Link, key: Array) -> Array:
@@ -100,9 +100,8 @@ def paths(shape: tuple[int, ...], chain: Chain, key: Array) -> tuple[Array, Arra
     first, unknowns = (jax.random.normal(key, (dim, count), dtype) for key in keys[:2])
     first = jnp.sqrt(chain.start.spread)[:, None] * first
     errors = follow(chain, found.spreads.gain, first, noise(chain.sensor, keys[2]), noise(chain.move, keys[3]))
-
-    errors = correct(chain, found.spreads, errors)
+    states, ((errors,), _, _), fault = smoothed(chain, found, errors)
     unknowns = unknown.solution[:, None] + la.matmul(unknown.root, unknowns)  # pyright: ignore[reportArgumentType]
     drawn = states.reference[..., None] + (states.mean[..., None] + la.matmul(states.reach, unknowns) + errors)
     improper = flag(readout.solve(states.unknowns).fault != 0, Fault.IMPROPER, dtype)
-    return jnp.moveaxis(drawn, -1, 0).reshape(*shape, steps, dim), worst(found.fault, improper)
+    return jnp.moveaxis(drawn, -1, 0).reshape(*shape, steps, dim), worst(found.fault, fault, improper)

@@ -15,6 +15,7 @@ from .._beliefs.noise import VARIANCE_TOLERANCE
 from .._beliefs.refusal import Fault, flag, worst
 from .chain import Chain, Link
 from .gains import Gain, Spread, spreads
+from .lead import Lead, lead_of
 from .sweeps import Carry, sweep
 from .unknowns import resolve
 
@@ -31,8 +32,11 @@ class Track(NamedTuple):
     next: Float[Array, "d k"]
 
 
-def follow(chain: Chain, gains: Gain, start: Array, readings: Array | None, pushes: Array | None) -> Track:
-    """Filter columns from `start`, with readings (T, m, k) and with pushes (T, d, k) after each transition."""
+def follow(chain: Chain, gains: Gain, start: Array, readings: Array | None, pushes: Array) -> Track:
+    """Filter columns from `start`, with readings (T, m, k) and with pushes (T, d, k) after each transition.
+
+    Pushes of shape (T,) are multiples of the identity.
+    """
 
     def step(carry: Carry, move: Link, sensor: Link, row: tuple) -> tuple[Carry, tuple]:
         predicted, (gain, whitener, reading, push) = carry.columns, row
@@ -41,24 +45,14 @@ def follow(chain: Chain, gains: Gain, start: Array, readings: Array | None, push
             innovation, size = innovation + reading, size + jnp.abs(reading)
         filtered = predicted + la.matmul(gain, innovation)
         ahead, size = la.matmul(move.matrix, filtered), lax.stop_gradient(la.matmul(jnp.abs(whitener), size))
-        return Carry(ahead if push is None else ahead + push), (
-            predicted,
-            filtered,
-            la.matmul(whitener, innovation),
-            size,
-        )
+        ahead += push if push.ndim else push * jnp.eye(len(ahead), dtype=ahead.dtype)
+        return Carry(ahead), (predicted, filtered, la.matmul(whitener, innovation), size)
 
     def transport(move: Link, sensor: Link, row: tuple) -> Array:
         return gains._replace(gain=row[0]).onward(move, sensor)[1]
 
-    end, rows = sweep(
-        chain,
-        step,
-        transport,
-        Carry(start),
-        (gains.gain, gains.whitener, readings, pushes),
-        settles=readings is None and pushes is None,
-    )
+    rows = gains.gain, gains.whitener, readings, pushes
+    end, rows = sweep(chain, step, transport, Carry(start), rows, settles=pushes.ndim == 1)
     return Track(*rows, end.columns)
 
 
@@ -77,13 +71,14 @@ class Run(NamedTuple):
     spreads: Spread
     last_cov: Float[Array, "d d"]
     reach: Track  # of δ, whose white innovations are minus the readings' dependence on it
+    lead: Lead
     means: Means
     fault: Float[Array, ""]  # of everything
 
     @property
     def terms(self) -> Float[Array, " T"]:
         """Each step's log density at δ = 0."""
-        return _terms(self.spreads.gain, self.means.track)
+        return _terms(self.spreads.gain, self.means.track) + self.lead.terms
 
 
 def _terms(gains: Gain, track: Track) -> Array:
@@ -110,8 +105,9 @@ def run(chain: Chain) -> Run:
     (steps, rows), dim, start = chain.ys.shape, len(chain.start.spread), chain.start
     dtype, eps = chain.ys.dtype, float(jnp.finfo(chain.ys.dtype).eps)
     last_cov, found = spreads(chain)
-    gains = found.gain
-    reach = follow(chain, gains, start.reach * jnp.eye(dim, dtype=dtype), None, None)
+    gains, lead = found.gain, lead_of(chain)
+    kicks = lead.kicks
+    reach = follow(chain, gains, kicks[0] * start.reach * jnp.eye(dim, dtype=dtype), None, kicks[1:])
     design = -reach.white.reshape(steps * rows, dim)
     information = la.symmetrise(la.gram(design, design))
 
@@ -122,12 +118,12 @@ def run(chain: Chain) -> Run:
     slowness = 1 / jnp.maximum(held.explained, 1 / steps)
 
     def means(reference: Array, shift: Array, readings: Array, pushes: Array) -> Means:
-        first = ((start.form.anchor - reference[0]) + shift) + start.lost
+        first = ((start.form.anchor - reference[0]) + kicks[0] * shift) + start.lost
         readings = jnp.where(chain.observed, readings, 0)[..., None]
         track = follow(chain, gains, first[:, None], readings, jnp.broadcast_to(pushes, (steps, dim))[..., None])
         white, blur = track.white.reshape(steps * rows, 1), 0.25 * eps * track.size[..., 0]
         prior = move(start.form, shift)._replace(anchor=jnp.zeros_like(shift))
-        total = la.pairwise_sum(_terms(gains, track), 0)
+        total = la.pairwise_sum(_terms(gains, track) + lead.terms, 0)
         posterior = informed(prior, total, la.gram(design, white)[:, 0], information, start.spread)
         # The steps round independently, so their errors add in squares.
         errors = la.fold(jnp.add, (blur * lax.stop_gradient(track.white[..., 0])) ** 2) + 0.5 * wobble**2
@@ -141,7 +137,8 @@ def run(chain: Chain) -> Run:
         reference, shift = lax.stop_gradient((rough.reference + track, rough.shift + resolve(rough.posterior).mean))
         (expected, rest), (ahead, more) = chain.sensor.map.at(reference[:-1]), chain.move.map.at(reference[:-1])
         rest = rest if chain.ys_lost is None else rest - chain.ys_lost
-        return means(reference, shift, (chain.ys - expected) - rest, (ahead - reference[1:]) + more), None
+        pushes = ((ahead - reference[1:]) + kicks[1:, None] * shift[None]) + more
+        return means(reference, shift, (chain.ys - expected) - rest, pushes), None
 
     def offset(link: Link) -> Array:
         return link.map.parts.offset - la.matvec(link.matrix, link.map.parts.about)
@@ -162,7 +159,7 @@ def run(chain: Chain) -> Run:
         flag(~(worst_wobble <= 4 * VARIANCE_TOLERANCE), Fault.ROUNDED_CHAIN, dtype),
         flag(gains.cancelled.max() == jnp.inf, Fault.KNOWN_READING, dtype),
     )
-    return Run(found, last_cov, reach, best, fault)
+    return Run(found, last_cov, reach, lead, best, fault)
 
 
 def evidence(found: Run) -> tuple[readout.Logarithm, la.Inverse]:

@@ -110,7 +110,7 @@ def _by_doubling(chain: Chain, start: Array) -> tuple[tuple[Array, Spread], Arra
 
     def join(earlier: tuple, later: tuple) -> tuple[Array, Array, Array]:
         (first, cov, seen), (second, added, sees) = earlier, later
-        shrink = la.general_inverse(jnp.eye(len(cov), dtype=cov.dtype) + la.matmul(cov, sees))
+        shrink, _ = la.general_inverse(jnp.eye(len(cov), dtype=cov.dtype) + la.matmul(cov, sees))
         through, cov = la.matmul(shrink, first), la.matmul(la.matmul(second, la.matmul(shrink, cov)), second.T)
         seen = seen + la.matmul(first.T, la.matmul(sees, through))
         return la.matmul(second, through), la.symmetrise(cov + added), la.symmetrise(seen)

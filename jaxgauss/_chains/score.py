@@ -72,6 +72,11 @@ def _score(chain: Chain) -> tuple[Logarithm, tuple]:
     rows = means.reference[:-1, :, None] + means.track.predicted, found.reach.predicted, found.spreads.predicted
     first, (of_move, of_sensor) = backward(chain, found.spreads.gain, white, emit, rows, mix)
 
+    lead = jnp.where(
+        found.lead.early[:, None, None], jnp.broadcast_to(found.lead.inverse.mT, of_move[0].matrix.shape), 0
+    )
+    of_move = of_move[0]._replace(matrix=of_move[0].matrix - lead), of_move[1]
+
     def over_time(link: Link, slopes: Any) -> Any:
         return slopes if link.varying else jax.tree.map(lambda x: la.pairwise_sum(x, 0), slopes)
 

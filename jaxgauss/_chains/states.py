@@ -5,8 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from .. import _linalg as la
 from .._beliefs.affine import Affine, PreciseAffine
@@ -14,10 +13,9 @@ from .._beliefs.form import Form, broadcast
 from .._beliefs.noise import VARIANCE_TOLERANCE, Noise
 from .._beliefs.predict import predict
 from .._beliefs.refusal import Fault, flag
-from .backward import Back, backward
 from .chain import Chain
 from .forward import Run, Track, informed
-from .gains import Spread
+from .smoothing import Moments, smooth
 
 
 class States(NamedTuple):
@@ -39,6 +37,12 @@ class States(NamedTuple):
         return form._replace(fault=singular), fault
 
 
+def undefined(x: Array, defined: Bool[Array, "..."]) -> Array:
+    """NaN where a step is improper. Added, not multiplied, it leaves the other steps' gradients alone."""
+    marks = jnp.where(defined, jnp.zeros((), x.dtype), jnp.nan)
+    return x + marks.reshape(marks.shape + (1,) * (x.ndim - marks.ndim))
+
+
 def unknowns_so_far(chain: Chain, found: Run) -> Form:
     """δ's form after each step."""
     design, white = -found.reach.white, found.means.track.white
@@ -49,9 +53,8 @@ def unknowns_so_far(chain: Chain, found: Run) -> Form:
 
 def filtered(chain: Chain, found: Run) -> States:
     reference, track = found.means.reference[:-1], found.means.track
-    return States(
-        unknowns_so_far(chain, found), reference, track.filtered[..., 0], found.reach.filtered, found.spreads.filtered
-    )
+    reach = found.reach.filtered + la.diagonal_matrix(jnp.where(found.lead.early[:, None], jnp.ones_like(reference), 0))
+    return States(unknowns_so_far(chain, found), reference, track.filtered[..., 0], reach, found.spreads.filtered)
 
 
 def following(found: Run) -> States:
@@ -60,49 +63,15 @@ def following(found: Run) -> States:
     return States(means.posterior, means.reference[-1], means.track.next[:, 0], found.reach.next, found.last_cov)
 
 
-def correct(chain: Chain, spreads: Spread, track: Track) -> Float[Array, "T d k"]:
-    """The smoothed columns: the filtered ones plus P Fᵀ r, with the filtered P and the next step's r."""
-
-    def emit(step: Back, row: tuple[Array, Array]) -> Array:
-        return row[0] + la.matmul(row[1], la.matmul(step.move.matrix.T, step.later.columns))
-
-    return backward(chain, spreads.gain, track.white, emit, (track.filtered, spreads.filtered))[1]
-
-
-def smoothed(chain: Chain, found: Run) -> tuple[States, Float[Array, "T d d"], Array]:
-    """The states, each one's covariance with the next given δ, and a fault.
-
-    With e the filtered error, P its covariance, w the next push and G = P Fᵀ, the smoothed error is
-    (I − GNF) e − G (N w + ω). Its covariance is a sum of squares, where the usual P − GNGᵀ cancels after a long gap.
-    """
-    spreads, means, dtype = found.spreads, found.means, chain.ys.dtype
-
-    def emit(step: Back, row: tuple[Array, Array]) -> tuple:
-        (cov, gain), matrix, noise = row, step.move.matrix, step.fresh
-        cross = la.matmul(cov, matrix.T)
-        pulled, pushed = la.matmul(cross, step.later.square), la.matmul(cross, noise)
-        left = jnp.eye(len(cov), dtype=dtype) - la.matmul(pulled, matrix)
-        kept = la.matmul(left, cov)
-        total = la.matmul(kept, left.T) + la.matmul(pushed, cross.T)
-        size = la.matvec(left * left, la.diagonal(cov)) + la.matvec(cross * cross, la.diagonal(noise))
-        # This smoothed error's share of the prediction's error and of ω, and its covariances with the next ones.
-        moved = la.matmul(left, gain)
-        of_error = left - la.matmul(moved, step.sensor.matrix)
-        of_noise = la.matmul(moved, step.sensor.noise_times(step.leak.T)) + la.matmul(pushed, step.transport)
-        return total, size, of_error, of_noise, la.matmul(matrix, kept.T) - step.move.noise_times(pulled.T), cross.T
-
-    rows = spreads.filtered, spreads.gain.gain
-    _, (cov, size, of_error, of_noise, with_error, with_noise) = backward(chain, spreads.gain, None, emit, rows)
-    lagged = la.matmul(of_error[1:], with_error[:-1]) + la.matmul(of_noise[1:], with_noise[:-1])
-    mean, reach = correct(chain, spreads, means.track)[..., 0], correct(chain, spreads, found.reach)
-
-    # An exact sensor can leave a variance of zero, which has no relative error.
-    eps = jnp.finfo(dtype).eps
-    excused = jnp.where((chain.sensor.var == 0).any(), eps**0.5 * la.diagonal(spreads.predicted), 0)
-    least = la.diagonal(cov) + la.matvec(reach * reach, chain.start.spread)
-    blurred = lax.stop_gradient(eps * size > VARIANCE_TOLERANCE * least + excused + jnp.finfo(dtype).tiny).any()
-    states = States(means.posterior, means.reference[:-1], mean, reach, cov)
-    return states, lagged, flag(blurred, Fault.ROUNDED_CHAIN, dtype)
+def smoothed(chain: Chain, found: Run, *tracks: Track) -> tuple[States, Moments, Array]:
+    """The states; their moments given δ, with the smoothed columns of any further tracks; and a fault."""
+    means = found.means
+    moments, error = smooth(chain, found.spreads, [means.track, found.reach, *tracks])
+    (mean, reach, *rest), (earlier, held) = moments.columns, found.lead.reach()
+    mean, cov = undefined(mean[..., 0] + la.matvec(earlier, means.shift), held), undefined(moments.cov, held)
+    states = States(means.posterior, means.reference[:-1], mean, reach + earlier, cov)
+    fault = flag(~(error <= VARIANCE_TOLERANCE), Fault.ROUNDED_CHAIN, error.dtype)
+    return states, moments._replace(columns=rest), fault
 
 
 def each_step(f: Callable[..., Any], dim: int, *rows: Any) -> Any:

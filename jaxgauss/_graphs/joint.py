@@ -103,8 +103,8 @@ def find_mode(
         trace = jnp.where(rounds == 0, (probe * answer).sum(), trace)  # Hutchinson's estimate
         length = jnp.sqrt((answer * answer).sum())
         error = eps * length / jnp.sqrt((probe * probe).sum())
-        blur = 0.5 * eps * jnp.maximum(jnp.abs(shared), jnp.abs(local)) + error * jnp.abs(step)
-        scale_error = eps * sum(levels) + 0.125 * jnp.maximum(eps * trace, error) + error * gain
+        blur = 0.7 * eps * jnp.maximum(jnp.abs(shared), jnp.abs(local)) + error * jnp.abs(step)
+        scale_error = eps * sum(levels) + 0.15 * jnp.maximum(eps * trace, error) + error * gain
         mode = Mode(x, step, blur, error, scale_error, jnp.argmax(jnp.abs(answer)).astype(jnp.int32))
         return rounds + 1, mode, answer / length, trace, (error * error * gain > eps) & (error <= VARIANCE_TOLERANCE)
 

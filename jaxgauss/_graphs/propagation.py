@@ -68,7 +68,7 @@ class FixedPoint(eqx.Module):
             sent, changes = self.network.sweep(messages, gather(messages)), []
             for new, old in zip(sent, messages, strict=True):
                 change = separation(new, new._replace(slope=old.slope, precision=old.precision), jnp.abs(new.slope))
-                changes.append(jnp.where(new.rounding.level < jnp.inf, change, jnp.inf))
+                changes.append(jnp.where(new.rounding.level < 0.1 * jnp.finfo(zero.dtype).max, change, jnp.inf))
             failed = _largest([new.fault for new in sent]) != 0
             return self._damped(_bare(sent), messages), steps + 1, _largest(changes), failed
 

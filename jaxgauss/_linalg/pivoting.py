@@ -45,17 +45,20 @@ def triangle(matrix: Float[Array, "d d"]) -> Triangle:
     return Triangle(columns.T, inverse, pivots)
 
 
-def general_inverse(matrix: Float[Array, "d d"]) -> Float[Array, "d d"]:
-    """Gauss-Jordan elimination with row pivoting, elementwise so that it suits `vmap`."""
+def general_inverse(matrix: Float[Array, "d d"]) -> tuple[Float[Array, "d d"], Float[Array, ""]]:
+    """The inverse and log |det|, by Gauss-Jordan elimination with row pivoting. A singular matrix has a finite one."""
     dim = len(matrix)
 
-    def turn(carry: tuple[Array, Array], k: Array) -> tuple[tuple[Array, Array], Array]:
+    def turn(carry: tuple[Array, Array], k: Array) -> tuple[tuple, tuple]:
         a, used = carry
         column = lax.dynamic_index_in_dim(a, k, 1, False)
         chosen = jnp.arange(dim) == jnp.where(used, -1, jnp.abs(column)).argmax()
-        row = jnp.where(chosen[:, None], a, 0).sum(0) / jnp.where(chosen, column, 0).sum()
-        return (jnp.where(chosen[:, None], row[None], a - column[:, None] * row[None]), used | chosen), chosen
+        found = jnp.where(chosen, column, 0).sum()
+        pivot = jnp.where(found == 0, 1, found)
+        row, log = jnp.where(chosen[:, None], a, 0).sum(0) / pivot, jnp.log(jnp.abs(pivot))
+        a = jnp.where(chosen[:, None], row[None], a - column[:, None] * row[None])
+        return (a, used | chosen), (chosen, jnp.where(found == 0, -jnp.inf, log))
 
     start = jnp.concatenate([matrix, jnp.eye(dim, dtype=matrix.dtype)], 1), jnp.zeros_like(matrix[0], bool)
-    (a, _), order = lax.scan(turn, start, jnp.arange(dim))
-    return jnp.where(order[:, :, None], a[None, :, dim:], 0).sum(1)
+    (a, _), (order, logs) = lax.scan(turn, start, jnp.arange(dim))
+    return jnp.where(order[:, :, None], a[None, :, dim:], 0).sum(1), logs.sum()

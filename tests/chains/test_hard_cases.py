@@ -83,3 +83,43 @@ def test_smoothed_variances_survive_a_long_gap_or_a_sharp_sensor_far_from_the_or
     assert (np.abs(mean - [1e7, 0] - want[0]) <= 0.05 * std + [1, 0]).all()
     assert_allclose(std, want[1], rtol=0.02)
     assert abs(evidence - want[2]) < 0.05
+
+
+def test_missing_rows_after_a_flat_prior_change_only_the_volume(dtype, rng):
+    matrix, ys = np.array([[1.2, -0.27], [1, 0]], dtype), rng.normal(size=(60, 1)).astype(dtype) + 1000
+
+    @jax.jit
+    def answers(matrix, ys, first):
+        def run(matrix, ys):
+            move = jg.LinearGaussian(matrix, [70, 0], var=[1, 0])
+            return jg.kalman_smoother(jg.Gaussian.flat(2), move, jg.LinearGaussian([[1, 0]], var=0.5), ys)
+
+        ys = jnp.roll(jnp.where(jnp.arange(60)[:, None] < 40, ys, jnp.nan), first, 0)
+        value, slope = jax.value_and_grad(lambda matrix: run(matrix, ys).log_evidence)(matrix)
+        return value, slope, run(matrix, ys).mean, run(matrix, ys).cov
+
+    plain, late = (list(map(np.asarray, answers(matrix, ys, first))) for first in (0, 20))
+    assert_allclose(late[0], plain[0] - 20 * np.log(0.27), atol=1e-3)
+    assert_allclose(late[1], plain[1] - 20 * np.linalg.inv(matrix).T, rtol=2e-3)
+    assert_allclose(late[2][20:], plain[2][:40], atol=1e-3)
+    assert_allclose(late[3][20:], plain[3][:40], atol=1e-3)
+    assert_allclose(late[2][18:20] @ matrix.T + [70, 0], late[2][19:21], atol=1e-2)
+
+
+@pytest.mark.parametrize("dtype", [np.float32])
+def test_a_tracker_is_smoothed_across_a_gap_and_at_a_fast_rate(dtype, rng):
+    @jax.jit
+    def smooth(dt, noise, var, ys):
+        push = jnp.array([dt**3 / 6, dt**2 / 2, dt])
+        move = jg.LinearGaussian([[1, dt, dt**2 / 2], [0, 1, dt], [0, 0, 1]], cov=noise * jnp.outer(push, push))
+        result = jg.kalman_smoother(jg.Gaussian.flat(3), move, jg.LinearGaussian([[1, 0, 0], [0, 0, 1]], var=var), ys)
+        return result.mean, result.std
+
+    for dt, noise, var, gap in ((1.0, 1.0, [0.01, 1e6], 12), (0.004, 10.0, [70, 0.001], 48)):
+        ys, var = rng.normal(size=(80, 2)) * np.sqrt(var), np.array(var)
+        ys[4 : 4 + gap] = np.nan
+        mean, std = map(np.asarray, smooth(dt, noise, var, ys))
+        with jax.enable_x64(True):
+            want = list(map(np.asarray, smooth(dt, noise, var, ys)))
+        assert_allclose((mean - want[0]) / want[1], 0, atol=0.02)
+        assert_allclose(std**2, want[1] ** 2, rtol=0.05)  # the limit at which a variance is refused

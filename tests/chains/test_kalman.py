@@ -200,3 +200,12 @@ def test_bad_input(changed, error, text):
     given = {"prior": jg.Gaussian.flat(1), "transition": unit, "sensor": unit, "ys": [[1]]}
     with pytest.raises(error, match=text):
         jg.kalman_filter(**given | {name: x() if callable(x) else x for name, x in changed.items()})
+
+
+def test_a_sensor_need_not_be_differentiable_where_it_read_nothing():
+    def evidence(std):
+        prior, drift = jg.Gaussian.from_moments([0, 0], std=std), jg.LinearGaussian(np.eye(2), [1, 2], var=1)
+        return jg.kalman_filter(prior, drift, jg.NonlinearGaussian(jnp.linalg.norm, var=1), [[None], [3]]).log_evidence
+
+    total = 2.0**2 + 2
+    assert_allclose(jax.grad(evidence)(2.0), 2 * ((3 - 5**0.5) ** 2 / total - 1) / total)

@@ -1,7 +1,5 @@
 """Real data comes from the gtsam package: w100 (Grisetti et al.) and Plaza2 (Djugash, Hamner and Roth)."""
 
-import gtsam
-import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -10,6 +8,9 @@ from numpy.testing import assert_allclose
 from scipy.io import loadmat
 
 import jaxgauss as jg
+
+gtsam = pytest.importorskip("gtsam", reason="it has no build for Windows")
+pytestmark = pytest.mark.optimised
 
 
 def test_a_graph_equals_the_dense_fit_with_gaps_and_a_robust_loss(rng):
@@ -86,7 +87,6 @@ def test_gtsam_on_a_pose_graph():
         assert_allclose(turn.T @ cov @ turn, marginals.marginalCovariance(i), atol=2e-3 * cov.max())
 
 
-@pytest.mark.optimised
 def test_the_plaza_robot_learns_its_range_sensor_without_ground_truth():
     data = loadmat(gtsam.findExampleDataFile("Plaza2_.mat"))
     odometry, truth, ranges, beacons = data["DR"], data["GT"], data["TD"], {row[0]: row[1:] for row in data["TL"]}
@@ -120,6 +120,7 @@ def test_the_plaza_robot_learns_its_range_sensor_without_ground_truth():
     tuned = solve((jnp.array([0.5674995, 0.009291087, 0.006481766]), jnp.array([1.0691236, 0.00898029])))
     assert abs(tuned.log_evidence + 1689.49) < 0.1 and abs(rmse(tuned) - 0.273) < 1e-3
     std, line = jnp.array([1, 0.05, 0.01]), jnp.array([1.0, 0.0])
-    assert abs(rmse(solve((std, line))) - 3.09) < 0.01
-    learned = jg.fit(lambda params: -solve(params).log_evidence, (jg.Positive(std), line))
+    untuned = solve((std, line))
+    assert abs(rmse(untuned) - 3.09) < 0.01
+    learned = jg.fit(lambda params: -solve(params, untuned.last).log_evidence, (jg.Positive(std), line))
     assert learned.converged and rmse(solve(learned.params)) < 0.35

@@ -61,7 +61,9 @@ def test_loops_a_star_and_a_lone_variable_in_mixed_dimensions_and_units(rng, dty
 
 def test_propagation_is_exact_on_a_tree_with_improper_messages(rng):
     dims = [2, 2, 2, 1, 2, 2, 1]
-    graph, (mean, cov, evidence) = random_graph(rng, dims, [[[0], [2], [4], [5]], [[0, 1, 2], [1, 4, 5]], [[3, 1], [5, 6]]])
+    graph, (mean, cov, evidence) = random_graph(
+        rng, dims, [[[0], [2], [4], [5]], [[0, 1, 2], [1, 4, 5]], [[3, 1], [5, 6]]]
+    )
     result = graph.propagate()
     assert result.exact and result.converged
     assert_marginals(result, dims, mean, cov, 1e-8)
@@ -78,7 +80,7 @@ def test_loopy_propagation_from_one_distant_anchor_and_from_a_warm_start(rng, dt
     assert result.converged and not result.exact
     assert (np.abs(result.belief().mean - exact.mean) < 1e-3).all()
     again = graph(1000.0).propagate(0.2, start=result)
-    assert again.steps < result.steps / 10
+    assert 10 * again.steps < result.steps
     assert_allclose(graph(1001.0).propagate(0.2, start=result).belief().mean, exact.mean + 1, atol=1e-3)
 
 
@@ -132,7 +134,7 @@ def test_float32_is_right_or_refused_along_a_chain(dtype):
 
     for var, step, weight in [(v, s, w) for v in (0.01, 0.3) for s in (0, 0.1, 4) for w in (0, 1e-6, 1e-4, 1e-2, 1)]:
         mean, std, evidence = map(np.asarray, answers(*map(dtype, (var, step, weight))))
-        weights = np.r_[1, np.full(count - 1, weight)]
+        weights = np.r_[1.0, np.full(count - 1, weight)]
         ahead, behind = weights.copy(), weights.copy()  # the precision from each side, by the scalar recursion
         for i in range(1, count):
             ahead[i] += ahead[i - 1] / (1 + ahead[i - 1])
