@@ -79,7 +79,9 @@ def ellipses(
 
     A mixture gives one for each component that has weight. Refused if that marginal is improper.
     """
-    beliefs = beliefs.components[np.isfinite(beliefs.log_weights)] if isinstance(beliefs, Mixture) else beliefs
+    beliefs = (
+        beliefs.components[np.isfinite(np.asarray(beliefs.log_weights))] if isinstance(beliefs, Mixture) else beliefs
+    )
     if not isinstance(beliefs, Gaussian):
         raise TypeError(f"beliefs must be a Gaussian or a Mixture, got {type(beliefs).__name__}.")
     chosen = coordinates(index, beliefs.dim)

@@ -69,7 +69,11 @@ def predict(form: Form, affine: PreciseAffine, noise: Noise | None, dtype: np.dt
     *batch, rows, _ = affine.parts.matrix.shape
     require_dim("the model's y", rows)
     return memberwise(
-        lambda form, model: _predict(form, *model, dtype), form, (affine, noise), batches=[tuple(batch)], dim=rows
+        lambda form, model: _predict(form, model[0], model[1], dtype),
+        form,
+        (affine, noise),
+        batches=[tuple(batch)],
+        dim=rows,
     )
 
 

@@ -62,16 +62,16 @@ def _belief(states: States, fault: Array) -> tuple[Form, Array]:
 
 
 def innovations(chain: Chain) -> tuple[Array, Array]:
-    def standardise(form: Form, white: Array, reach: Array, observed: Array, *state: Array) -> Array:
+    def standardise(form: Form, white: Array, reach: Array, observed: Array, state: tuple) -> Array:
         unknowns = resolve(form)
         cov = jnp.eye(len(white), dtype=white.dtype) + la.matmul(la.matmul(reach, unknowns.cov), reach.T)
         value = la.matvec(la.triangle(cov).roots()[1], white + la.matvec(reach, unknowns.mean))
-        return undefined(value, observed & unknowns.pins(reach).all() & ~unknowns.loses(*state, *bounds))
+        return undefined(value, observed & unknowns.pins(reach).all() & ~unknowns.loses(state[0], state[1], *bounds))
 
     found, bounds = run(chain), _bounds(chain)
     before, size = shifted(found.means.prior, unknowns_so_far(chain, found)), max(chain.sensor.matrix.shape[-2:])
     rows = before, found.means.track.white[..., 0], found.reach.white, chain.observed
-    return each_step(standardise, size, *rows, found.reach.predicted, found.spreads.predicted), found.fault
+    return each_step(standardise, size, *rows, (found.reach.predicted, found.spreads.predicted)), found.fault
 
 
 def step_evidence(chain: Chain) -> tuple[Array, Array]:

@@ -94,7 +94,7 @@ class Chain(eqx.Module):
         """`f(self)`, in such a way that a batch of chains runs in tiles and shares what it can."""
         rows, dim = self.sensor.matrix.shape[-2:]
 
-        def tiled(model: tuple, data: tuple, observed: Array) -> Any:
+        def tiled(model: tuple[Start, Link, Link], data: tuple[Array, Any], observed: Array) -> Any:
             chain = Chain(*model, *data, observed, self.parallel)
             return (
                 f(chain) if self.parallel else la.memberwise(f, max(rows, dim), chain, entries=4 * max(rows, dim) ** 2)

@@ -82,7 +82,7 @@ def linearised(
         return (mean, advance(cov, now)), (moved, read)
 
     rows = [link.rows() if isinstance(link, Curve) else link if link.varying else None for link in (move, sensor)]
-    _, (moved, read) = lax.scan(step, tuple(x.astype(dtype) for x in start), (rows, ys, observed))
+    _, (moved, read) = lax.scan(step, (start[0].astype(dtype), start[1].astype(dtype)), (rows, ys, observed))
     if read is not None:  # a function need not be defined where nothing was read
         sensor, fault = read[0], worst(fault, jnp.where(observed.any(-1), read[1], 0).max())
     if moved is not None:

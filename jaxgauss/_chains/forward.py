@@ -53,7 +53,7 @@ def follow(chain: Chain, gains: Gain, start: Array, readings: Array | None, push
 
     rows = gains.gain, gains.whitener, readings, pushes
     end, rows = sweep(chain, step, transport, Carry(start), rows, settles=pushes.ndim == 1)
-    return Track(*rows, end.columns)
+    return Track(*rows, next=end.columns)
 
 
 class Means(NamedTuple):

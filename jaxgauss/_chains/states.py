@@ -48,7 +48,7 @@ def unknowns_so_far(chain: Chain, found: Run) -> Form:
     design, white = -found.reach.white, found.means.track.white
     sums = found.terms, la.matmul(design.mT, white)[..., 0], la.matmul(design.mT, design)
     prior = broadcast(found.means.prior, (len(white),), white.dtype)
-    return informed(prior, *(jnp.cumsum(x, 0) for x in sums), chain.start.spread)
+    return informed(prior, *(jnp.cumsum(x, 0) for x in sums), spread=chain.start.spread)
 
 
 def filtered(chain: Chain, found: Run) -> States:

@@ -7,6 +7,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.core import eval_jaxpr
 from jax.extend.core import Jaxpr, Literal, subjaxprs
 from jaxtyping import Array, Float
 
@@ -55,7 +56,7 @@ def as_arguments(args: Any) -> tuple:
     return jax.tree.map(convert, args if isinstance(args, tuple) else (args,), is_leaf=is_data)
 
 
-def as_leaf(f: Callable[..., Any]) -> Callable[..., Any]:
+def as_leaf(f: Any) -> Any:
     """A function as a node of a pytree with no leaf of its own, so that its holder can be an argument of jit."""
     return f if isinstance(f, eqx.Module | jax.tree_util.Partial) or not callable(f) else jax.tree_util.Partial(f)
 
@@ -149,7 +150,7 @@ class Function(eqx.Module):
         return not self.forward or not _uses("while", self.program.jaxpr)
 
     def __call__(self, x: Float[Array, " d"]) -> Array:
-        return jax.core.eval_jaxpr(self.program.jaxpr, self.closed_over, x, *self.arguments)[0]
+        return eval_jaxpr(self.program.jaxpr, self.closed_over, x, *self.arguments)[0]
 
     def with_jacobian(self, x: Float[Array, " d"], of: Callable[[Array], Array] | None = None) -> tuple[Array, Array]:
         """The value and Jacobian of this function, or `of` one built on it, in a mode that this one supports."""

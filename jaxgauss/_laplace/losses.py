@@ -23,7 +23,7 @@ THRESHOLDS = {"huber": 1.345, "cauchy": 2.385}
 def loss_threshold(loss: str | None, threshold: Data) -> Data:
     if loss not in (None, *THRESHOLDS) or (loss is None and threshold is not None):
         raise ValueError(f"loss must be None or one of {list(THRESHOLDS)}, and threshold needs a loss; got {loss!r}.")
-    if np.ndim(threshold):
+    if threshold is not None and np.ndim(threshold):
         raise ValueError(f"threshold must be one number, got shape {np.shape(threshold)}.")
     return THRESHOLDS.get(loss or "", 1.0) if threshold is None else threshold
 

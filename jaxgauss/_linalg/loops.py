@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.core import eval_jaxpr
 from jaxtyping import Array
 
 from .lanes import SHORT
@@ -35,7 +36,7 @@ def scan(step: Step, start: Any, rows: Any, reverse: bool, dim: int, units: Call
     def body(consts: Leaves, carry: Leaves, row: Leaves) -> tuple[Leaves, Leaves]:
         variables, given = (*closed.jaxpr.constvars, *closed.jaxpr.invars), (*consts, *carry, *row)
         filled = [_zeros(v.aval) if x is None else x for x, v in zip(given, variables, strict=True)]
-        results = jax.core.eval_jaxpr(closed.jaxpr, filled[:shared], *filled[shared:])
+        results = eval_jaxpr(closed.jaxpr, filled[:shared], *filled[shared:])
         return results[:carried], results[carried:]
 
     def plain(*operands: Any) -> list[Array]:

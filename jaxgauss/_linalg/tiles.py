@@ -9,7 +9,8 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import ClosedJaxpr, JaxprEqn, Primitive, jaxpr_as_fun
+from jax.core import eval_jaxpr
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Primitive, jaxpr_as_fun  # pyright: ignore[reportPrivateImportUsage]
 from jax.interpreters import ad, batching, mlir
 from jax.interpreters import partial_eval as pe
 from jaxtyping import Array
@@ -101,7 +102,7 @@ def _mark(
             return f(*args)
         operands = jax.tree.leaves(args)
         if consts := closed.consts:  # what f closes over may be traced, so it becomes operands
-            closed = jax.make_jaxpr(partial(jax.core.eval_jaxpr, closed.jaxpr))(consts, *operands)
+            closed = jax.make_jaxpr(partial(eval_jaxpr, closed.jaxpr))(consts, *operands)
             operands = [*consts, *operands]
         member = closed if closed.consts else ClosedJaxpr(pe.dce_jaxpr(closed.jaxpr, True, instantiate=True)[0], [])
         results = _tiled.bind(
