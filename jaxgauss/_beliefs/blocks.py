@@ -39,7 +39,7 @@ def _with_level(form: Form, growth: Array) -> Form:
     return form._replace(rounding=form.rounding._replace(level=form.rounding.level + la.pairwise_sum(growth, -1)))
 
 
-@partial(jax.jit, static_argnums=1)
+@la.compiled(1)
 def condition(form: Form, index: Index, value: Array, remainder: Array | None) -> tuple[Form, Array]:
     step, fault = step_to(pick(form.anchor, index), value, remainder, "value")
     form, free = broadcast(form, step.shape[:-1], step.dtype), others(index, form.anchor.shape[-1])
@@ -49,7 +49,7 @@ def condition(form: Form, index: Index, value: Array, remainder: Array | None) -
     return rescale(_with_level(kept, error_growth(held, step)), rise, fault), fault
 
 
-@partial(jax.jit, static_argnums=1)
+@la.compiled(1)
 def marginal(form: Form, index: Index) -> tuple[Form, Array]:
     return memberwise(partial(_marginal, index), form)
 

@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.scipy.special import gammaincc
@@ -32,7 +31,7 @@ def kl_divergence(q: Gaussian, p: Gaussian) -> Float[Array, "*batch"]:
     return refuse("kl_divergence", *_kl_divergence(form_of("q", q, Gaussian), form_of("p", p, Gaussian)))
 
 
-@jax.jit
+@la.compiled()
 def _kl_divergence(q: Form, p: Form) -> Answer:
     return memberwise(_divergence, q, p)
 
@@ -85,7 +84,7 @@ def _peak(form: Form) -> tuple[Array, Array, Array, Array]:
     return 0.5 * inverse.quadratic, error, la.fold(jnp.add, keep.astype(dtype)), fault
 
 
-@jax.jit
+@la.compiled()
 def _gate(a: Form, b: Form, tail: Array) -> tuple[Gate, Array]:
     sides, degrees, faults = [], 0, []
     for form in align(a, b, prob=tail.shape):
@@ -116,7 +115,7 @@ def distance(a: Gaussian, b: Gaussian) -> Float[Array, "*batch"]:
     return refuse("distance", *_distance(form_of("a", a, Gaussian), form_of("b", b, Gaussian)))
 
 
-@jax.jit
+@la.compiled()
 def _distance(a: Form, b: Form) -> Answer:
     a, b = align(a, b)
     both = multiply(a, b)
@@ -157,7 +156,7 @@ def damp(new: Gaussian, old: Gaussian, damping: Data) -> Gaussian:
     return wrap(refuse("damp", *_damp(*forms, Inputs(new.dtype, old.dtype, damping=damping).array("damping"))))
 
 
-@jax.jit
+@la.compiled()
 def _damp(new: Form, old: Form, damping: Array) -> tuple[Form, Array]:
     batch = common_batch(new=new.scale.shape, old=old.scale.shape, damping=damping.shape)
     new, old = align(broadcast(new, batch, damping.dtype), old)

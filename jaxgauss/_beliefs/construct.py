@@ -1,8 +1,5 @@
 """Forms from moments, from readings of the state and from canonical parameters."""
 
-from functools import partial
-
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
@@ -37,7 +34,7 @@ def centred(name: str, centre: Data, cov: Data, var: Data, std: Data, gaps: bool
     return normal(inputs.vector(name), inputs.remainder(name), inputs.array(kind), name, kind, gaps)
 
 
-@partial(jax.jit, static_argnums=(3, 4, 5))
+@la.compiled(3, 4, 5)
 def normal(centre: Array, remainder: Array | None, value: Array, name: str, kind: str, gaps: bool) -> Form:
     require_dim(name, centre.shape[-1])
     noise = Noise(value, kind).shaped(centre.shape[-1])
@@ -56,7 +53,7 @@ def normal(centre: Array, remainder: Array | None, value: Array, name: str, kind
     return fresh(centre, scale, slope, precision, worst(fault, weight.fault), weight.diagonal, drop)
 
 
-@jax.jit
+@la.compiled()
 def canonical(info: Array, precision: Array) -> Form:
     dim = info.shape[-1]
     require_dim("info", dim)
@@ -70,7 +67,7 @@ def canonical(info: Array, precision: Array) -> Form:
     return fresh(jnp.zeros_like(info), jnp.zeros((), info.dtype), info, la.symmetrise(precision), fault)
 
 
-@partial(jax.jit, static_argnums=(0, 1, 2))
+@la.compiled(0, 1, 2)
 def constant(dim: int, batch_shape: tuple[int, ...], dtype: jnp.dtype) -> Form:
     require_dim("dim", dim)
     zero, vector = jnp.zeros(batch_shape, dtype), jnp.zeros(dim, dtype)

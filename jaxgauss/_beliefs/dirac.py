@@ -1,7 +1,6 @@
 """The point mass: a Gaussian's limit as its precision grows without bound."""
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -118,7 +117,7 @@ def scaled(point: Point, factor: Logarithm) -> Point:
     return point._replace(scale=point.scale + factor.value, error=point.error + factor.error, fault=fault)
 
 
-@jax.jit
+@la.compiled()
 def _point(value: Array, remainder: Array | None) -> Point:
     require_dim("value", value.shape[-1])
     value, fault = finite(value)
@@ -126,13 +125,13 @@ def _point(value: Array, remainder: Array | None) -> Point:
     return Point(value, jnp.zeros_like(value) if remainder is None else remainder, zero, zero, fault)
 
 
-@jax.jit
+@la.compiled()
 def _weigh(point: Point, form: Form) -> Point:
     point = spread_point(point, point.fault.shape, np.result_type(point.scale.dtype, form.scale.dtype))
     return scaled(point, value_at(form, point.value, point.remainder))
 
 
-@jax.jit
+@la.compiled()
 def _meet(a: Point, b: Point) -> tuple[Point, Array]:
     batch, dtype = common_batch(a=a.fault.shape, b=b.fault.shape), np.result_type(a.scale.dtype, b.scale.dtype)
     eps = max(float(jnp.finfo(point.scale.dtype).eps) for point in (a, b))
@@ -145,7 +144,7 @@ def _meet(a: Point, b: Point) -> tuple[Point, Array]:
     return a._replace(fault=worst(a.fault, b.fault, fault, flag(~apart, Fault.INFINITE_SCALE, dtype))), fault
 
 
-@partial(jax.jit, static_argnums=2)
+@la.compiled(2)
 def _predict(point: Point, model: LinearGaussian, dtype: np.dtype) -> Point | Form:
     affine, fault = model._map.usable(dtype)
     point = spread_point(point, common_batch(belief=point.fault.shape, model=fault.shape), dtype)

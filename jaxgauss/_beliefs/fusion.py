@@ -3,7 +3,7 @@
 import math
 import operator
 from collections.abc import Sequence
-from functools import partial, reduce
+from functools import reduce
 from typing import Any, TypeVar
 
 import jax
@@ -64,7 +64,7 @@ def fuse(beliefs: Gaussian | Sequence[Gaussian], axis: int | Sequence[int] | Non
     return wrap(_fuse(form, axes) if axes else form)
 
 
-@partial(jax.jit, static_argnums=1)
+@la.compiled(1)
 def _fuse(form: Form, axes: tuple[int, ...]) -> Form:
     axis, count = axes[0], math.prod(form.scale.shape[i] for i in axes)
 
@@ -74,9 +74,9 @@ def _fuse(form: Form, axes: tuple[int, ...]) -> Form:
 
     return multiply_many(
         map_leaves(merge, form),
-        total=lambda x: la.pairwise_sum(x, axis),
+        total=lambda x: la.batch_sum(x, axis),
         spread=lambda x: jnp.expand_dims(x, axis),
-        largest=lambda x: la.fold(jnp.maximum, x, axis) if count else x.sum(axis),
+        largest=lambda x: la.batch_max(x, axis),
     )
 
 
@@ -111,7 +111,7 @@ def fuse_by(beliefs: Gaussian | Sequence[Gaussian], ids: Data, num_groups: int) 
     return wrap(_fuse_by(form, ids, groups))
 
 
-@partial(jax.jit, static_argnums=2)
+@la.compiled(2)
 def _fuse_by(form: Form, ids: Array, groups: int) -> Form:
     form = map_leaves(lambda _, x: x.reshape(ids.size, *x.shape[ids.ndim :]), form)
     ids = ids.ravel().astype(jnp.int32 if ids.dtype.itemsize < 4 else ids.dtype)
@@ -141,7 +141,7 @@ def where(mask: Data, a: B, b: B) -> B:
     return kind._of(_where(mask, form_of("a", a, kind), form_of("b", b, kind)))  # pyright: ignore[reportReturnType]
 
 
-@jax.jit
+@la.compiled()
 def _where(mask: Array, a: Any, b: Any) -> Any:
     if isinstance(a, Form):
         a, b = align(a, b)
@@ -172,6 +172,6 @@ def _batch(beliefs: Gaussian | Sequence[Gaussian]) -> Form:
     return jax.tree.map(lambda *leaves: jnp.concatenate(leaves), *pieces)
 
 
-@jax.jit
+@la.compiled()
 def _stack(forms: list[Form], *like: Form) -> Form:
     return jax.tree.map(lambda *leaves: jnp.stack(leaves), *align(*forms, *like)[: len(forms)])

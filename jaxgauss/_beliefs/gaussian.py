@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
+from .. import _linalg as la
 from . import blocks, construct, readout
 from .arrays import Data, Inputs, require_last_axis, static_shape
 from .belief import Belief, require_model
@@ -308,17 +309,17 @@ def accept(form: Form) -> Gaussian:
     return wrap(refuse("belief", form, form.fault))
 
 
-@jax.jit
+@la.compiled()
 def _multiply(a: Form, b: Form) -> Form:
     return multiply(*align(a, b))
 
 
-@jax.jit
+@la.compiled()
 def _divide(a: Form, b: Form) -> Form:
     return multiply(*align(a, power(b, -jnp.ones_like(b.scale))))
 
 
-@jax.jit
+@la.compiled()
 def _power(form: Form, exponent: Array) -> tuple[Form, Array]:
     (form,) = align(broadcast(form, form.scale.shape, exponent.dtype), exponent=exponent.shape)
     exponent, fault = construct.finite(jnp.broadcast_to(exponent, form.scale.shape), 0)

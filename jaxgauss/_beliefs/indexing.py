@@ -1,6 +1,5 @@
 """Indexing: the batch axes of a stored form, and static sets of coordinates."""
 
-from functools import partial
 from typing import Any
 
 import jax
@@ -10,6 +9,7 @@ from jax import lax
 from jax.core import Tracer
 from jaxtyping import Array
 
+from .. import _linalg as la
 from .refusal import Fault, is_traced
 
 Form = Any  # a named tuple of arrays, each of which starts with the batch shape of its `fault`
@@ -43,7 +43,7 @@ def _concrete(part: Any) -> np.ndarray:
     return array if array.size or array.dtype == bool else array.astype(int)
 
 
-@partial(jax.jit, static_argnums=2)
+@la.compiled(2)
 def _take(form: Form, positions: list[Array], pattern: tuple) -> Form:
     given = iter(positions)
     index = tuple(next(given) if p == "position" else slice(*p) if isinstance(p, tuple) else p for p in pattern)

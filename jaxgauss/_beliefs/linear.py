@@ -137,7 +137,7 @@ def _model_fault(affine: PreciseAffine, noise: Noise | None) -> Array:
     return worst(affine.usable(affine.parts.matrix.dtype)[1], *([] if noise is None else [noise.fault()]))
 
 
-@jax.jit
+@la.compiled()
 def _model_parts(given: Affine, lost: tuple, noise: Noise | None) -> tuple[tuple, Array]:
     if given.matrix.ndim < 2 or not given.matrix.shape[-2]:
         raise ValueError(f"matrix must have shape (..., m, d), got {given.matrix.shape}. Write one row as [[...]].")
@@ -237,14 +237,14 @@ def _approach_mode(slope_at: Callable[[Array], Array], precision: Array, start: 
     return lax.fori_loop(0, 2, step, start + jnp.zeros_like(step(0, start)))  # the zeros bring a step's sharding
 
 
-@jax.jit
+@la.compiled()
 def _likelihood(model: LinearGaussian, y: Array, y_lost: Array | None, near: Array | None) -> Form:
     near = model.about if near is None else near
     require_last_axis("near", near, model.matrix.shape[-1])
     return _observe(model, y, y_lost, near, None)
 
 
-@jax.jit
+@la.compiled()
 def _update(model: LinearGaussian, y: Array, y_lost: Array | None, prior: Form) -> tuple[Form, Array]:
     batches = [model.batch_shape, y.shape[:-1]]
     return memberwise(_posterior, prior, model, (y, y_lost), batches=batches, dim=y.shape[-1])

@@ -152,12 +152,12 @@ def _require_count(count: int) -> None:
         )
 
 
-@jax.jit
+@la.compiled()
 def _stack(forms: list[Form]) -> Form:
     return map_leaves(lambda rank, *leaves: jnp.stack(leaves, -1 - rank), *align(*forms))
 
 
-@jax.jit
+@la.compiled()
 def _blend(form: Form, given: Array | None, lost: Array | None = None) -> Blend:
     if not form.scale.ndim:
         raise ValueError("components must have a last batch axis that counts them, or be a list; got one belief.")
@@ -176,7 +176,7 @@ def _keeping(blend: Blend, lost: Array) -> Blend:
     return blend._replace(components=rescale(form, jnp.where(weighs(blend.log_weights), lost, 0), form.fault))
 
 
-@jax.jit
+@la.compiled()
 def _multiply(a: Blend, b: Blend) -> Blend:
     count = a.log_weights.shape[-1] * b.log_weights.shape[-1]
     _require_count(count)
@@ -219,7 +219,7 @@ def parts_of(blend: Blend, root: bool = False) -> Parts:
     )
 
 
-@partial(jax.jit, static_argnums=1)
+@la.compiled(1)
 def _read(blend: Blend, what: str) -> Answer:
     parts = parts_of(blend)
     if what == "log_evidence":
@@ -235,7 +235,7 @@ def mixture_value(blend: Blend, x: Array, remainder: Array | None) -> Logarithm:
     return total._replace(fault=worst(total.fault, blend.fault.astype(x.dtype)))
 
 
-@partial(jax.jit, static_argnums=3)
+@la.compiled(3)
 def _log_value(blend: Blend, x: Array, remainder: Array | None, normalised: bool) -> Answer:
     if not normalised:
         return mixture_value(blend, x, remainder).judged()
@@ -246,13 +246,13 @@ def _log_value(blend: Blend, x: Array, remainder: Array | None, normalised: bool
     return answer(total.value, total.fault, parts.fault.astype(x.dtype))
 
 
-@jax.jit
+@la.compiled()
 def _weigh(point: Point, blend: Blend) -> Point:
     dtype = np.result_type(point.scale.dtype, blend.fault.dtype)
     return scaled(point, mixture_value(blend, point.value.astype(dtype), point.remainder.astype(dtype)))
 
 
-@partial(jax.jit, static_argnums=2)
+@la.compiled(2)
 def _sample(blend: Blend, key: Array, shape: tuple[int, ...]) -> Answer:
     parts, (which, noise) = parts_of(blend, root=True), jax.random.split(key)
     positions = choose(which, parts.shares, shape)

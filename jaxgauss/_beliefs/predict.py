@@ -64,7 +64,7 @@ def _through(
     return rescale(result, rise, form.fault), variance_error(spread.size, weight)
 
 
-@partial(jax.jit, static_argnums=3)
+@la.compiled(3)
 def predict(form: Form, affine: PreciseAffine, noise: Noise | None, dtype: np.dtype) -> tuple[Form, Array]:
     *batch, rows, _ = affine.parts.matrix.shape
     require_dim("the model's y", rows)

@@ -112,51 +112,51 @@ def value_at(form: Form, x: Array, remainder: Array | None) -> Logarithm:
     return Logarithm(value, error, worst(moved.fault, fault), tail)
 
 
-@jax.jit
+@la.compiled()
 def info(form: Form) -> Answer:
     return answer(form.slope + la.matvec(form.precision, form.anchor), of_shape(form.fault))
 
 
-@jax.jit
+@la.compiled()
 def precision(form: Form) -> Answer:
     return answer(form.precision, of_shape(form.fault))
 
 
-@jax.jit
+@la.compiled()
 def is_proper(form: Form) -> Array:
     return solve(form).fault == 0
 
 
-@jax.jit
+@la.compiled()
 def mean(form: Form) -> Answer:
     solved = solve(form)
     return answer(form.anchor + solved.inverse.solution, mean_fault(form, solved))
 
 
-@jax.jit
+@la.compiled()
 def cov(form: Form) -> Answer:
     solved = solve(form)
     return answer(solved.inverse.matrix, solved.fault)
 
 
-@jax.jit
+@la.compiled()
 def std(form: Form) -> Answer:
     solved = solve(form)
     variance = solved.inverse.diagonal
     return answer(jnp.sqrt(la.patch(variance <= 0, 1.0, variance)), solved.fault)
 
 
-@jax.jit
+@la.compiled()
 def log_evidence(form: Form) -> Answer:
     return integral(form, solve(form)).judged()
 
 
-@jax.jit
+@la.compiled()
 def log_value(form: Form, x: Array, remainder: Array | None) -> Answer:
     return value_at(form, x, remainder).judged()
 
 
-@jax.jit
+@la.compiled()
 def log_partition(form: Form) -> Answer:
     solved = solve(form)
     mode, eps = form.anchor + solved.inverse.solution, jnp.finfo(form.scale.dtype).eps
@@ -166,13 +166,13 @@ def log_partition(form: Form) -> Answer:
     return Logarithm(value, error, mean_fault(form, solved)).judged()
 
 
-@jax.jit
+@la.compiled()
 def entropy(form: Form) -> Answer:
     solved = solve(form)
     return answer(0.5 * (form.slope.shape[-1] * (1 + LOG_2PI) - solved.inverse.logdet), solved.fault)
 
 
-@partial(jax.jit, static_argnums=3)
+@la.compiled(3)
 def score(form: Form, x: Array, remainder: Array | None, density: bool) -> Answer:
     """The squared Mahalanobis distance of x, or with `density` its log density."""
     return answer(*memberwise(partial(raw_score, density), form, (x, remainder), batches=[x.shape[:-1]]))
@@ -190,7 +190,7 @@ def raw_score(density: bool, form: Form, point: tuple[Array, Array | None]) -> A
     return value, worst(offset_fault(solved), fault)
 
 
-@partial(jax.jit, static_argnums=2)
+@la.compiled(2)
 def sample(form: Form, key: Array, shape: tuple[int, ...]) -> Answer:
     z = jax.random.normal(key, shape + form.anchor.shape, form.scale.dtype)
     if not shape:

@@ -46,7 +46,7 @@ def _gaussian(moments: Moments) -> Form:
     return form._replace(fault=jnp.where(form.fault == 0, form.fault, int(Fault.INFINITE_PRECISION)))
 
 
-@jax.jit
+@la.compiled()
 def _match(source: Cloud | Blend) -> Form:
     if isinstance(source, Cloud):
         moments, scale, fault = cloud_moments(source), source.scale + source.scale_tail, source.fault
@@ -81,7 +81,7 @@ def reduce_mixture(mixture: Mixture, max_components: int) -> Mixture:
     return Mixture._of(refuse("reduce_mixture", reduced, reduced.fault))
 
 
-@partial(jax.jit, static_argnums=1)
+@la.compiled(1)
 def _reduce(blend: Blend, target: int) -> Blend:
     parts = parts_of(blend)
     anchors, offsets, covs = parts.moments

@@ -1,7 +1,6 @@
 """Weighted points: a grid or a particle set."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -145,7 +144,7 @@ def _reweight(cloud: Cloud, factors: Logarithm) -> tuple[Cloud, Array]:
     return cloud._replace(shares=shares, scale=scale, scale_tail=tail, fault=worst(cloud.fault, fault)), fault
 
 
-@jax.jit
+@la.compiled()
 def _reweight_by_logs(cloud: Cloud, given: Array, lost: Array | None) -> tuple[Cloud, Array]:
     logs, fault = log_weights_of(given, cloud.shares.shape[-1], given.dtype, "log-likelihoods")
     return _reweight(cloud, _exact(logs, lost, fault))
@@ -155,14 +154,14 @@ def _exact(logs: Array, lost: Array | None, fault: Array) -> Logarithm:
     return Logarithm(logs, jnp.zeros_like(logs), fault[..., None], jnp.zeros_like(logs) if lost is None else lost)
 
 
-@jax.jit
+@la.compiled()
 def _reweight_by_belief(cloud: Cloud, belief: Any) -> tuple[Cloud, Array]:
     dtype = np.result_type(cloud.scale.dtype, belief.dtype)
     points, remainder, form = cloud.points.astype(dtype), cloud.remainder.astype(dtype), belief[..., None]._form
     return _reweight(cloud, (value_at if isinstance(belief, Gaussian) else mixture_value)(form, points, remainder))
 
 
-@jax.jit
+@la.compiled()
 def _cloud(points: Array, lost: Array | None, log_weights: Array | None, logs_lost: Array | None) -> Cloud:
     if points.ndim < 2 or not points.shape[-2]:
         raise ValueError(
@@ -176,12 +175,12 @@ def _cloud(points: Array, lost: Array | None, log_weights: Array | None, logs_lo
     return _reweight(cloud, _exact(logs, logs_lost, fault))[0]
 
 
-@jax.jit
+@la.compiled()
 def cloud_moments(cloud: Cloud) -> Moments:
     return pool(jnp.exp(cloud.shares), cloud.points, cloud.remainder, None)
 
 
-@partial(jax.jit, static_argnums=2)
+@la.compiled(2)
 def _sample(cloud: Cloud, key: Array, shape: tuple[int, ...]) -> Answer:
     fault = of_shape(cloud.fault)
     return chosen(poison(cloud.points, fault), choose(key, cloud.shares, shape), fault.ndim), fault

@@ -1,6 +1,5 @@
 """The filter and the smoother as users call them."""
 
-from functools import partial
 from typing import Any
 
 import equinox as eqx
@@ -8,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from .. import _linalg as la
 from .._beliefs.arrays import Data, Inputs
 from .._beliefs.construct import observation
 from .._beliefs.dirac import Dirac, Point
@@ -128,7 +128,7 @@ def _link(name: str, model: Any, steps: int | None, shape: tuple[int, int], inpu
     return Curve(function, noise if steps is None else noise.broadcast((steps,)), model._method, steps is not None)
 
 
-@partial(jax.jit, static_argnums=5)
+@la.compiled(5)
 def _open(
     prior: Form | Point, move: Any, sensor: Any, ys: Array, ys_lost: Array | None, parallel: bool
 ) -> tuple[tuple[Chain, Logarithm], Array]:

@@ -115,7 +115,7 @@ def _refused(chain: Chain, value: Any, fault: Array) -> tuple[Any, Array]:
     return jax.tree.map(lambda x: poison(x, fault), value), fault
 
 
-@partial(jax.jit, static_argnums=(0, 1))
+@la.compiled(0, 1)
 def _compute(f: Callable[..., Any], options: tuple, chain: Chain) -> tuple[Any, Array]:
     def one(chain: Chain) -> tuple[Any, Array]:
         return _refused(chain, *chain.run(partial(f, *options)))
@@ -125,7 +125,7 @@ def _compute(f: Callable[..., Any], options: tuple, chain: Chain) -> tuple[Any, 
     return one(chain)
 
 
-@partial(jax.jit, static_argnums=2)
+@la.compiled(2)
 def _sample(chain: Chain, key: Array, shape: tuple[int, ...]) -> tuple[Array, Array]:
     def one(chain: Chain, key: Array) -> tuple[Array, Array]:
         return _refused(chain, *answers.paths(shape, chain, key))
@@ -136,4 +136,4 @@ def _sample(chain: Chain, key: Array, shape: tuple[int, ...]) -> tuple[Array, Ar
     return one(chain, jax.random.split(key, batch) if batch else key)
 
 
-_judged = jax.jit(Logarithm.judged)
+_judged = la.compiled()(Logarithm.judged)

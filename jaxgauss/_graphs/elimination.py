@@ -18,6 +18,7 @@ class Eliminated(NamedTuple):
     """For each front with pivot block A and coupling B, the root U with UUᵀ = A⁻¹, and UᵀB."""
 
     stages: list[tuple[Float[Array, "tasks fronts p p"], Float[Array, "tasks fronts p b"]]]
+    diagonal: Float[Array, " N"]  # of the pivot blocks
     logdet: Float[Array, ""]
     definite: Bool[Array, ""]
 
@@ -45,14 +46,23 @@ def eliminate(plan: Plan, blocks: Blocks, added: Float[Array, " N"]) -> Eliminat
         root = cast(Array, inverse.root)
         white = la.matmul(root.mT, front[:, :p, p:])
         update = front[:, p:, p:] - la.matmul(white.mT, white)
-        return _add(buffer, _entries(tables.update), update), (root, white, inverse.logdet, inverse.condition)
+        return _add(buffer, _entries(tables.update), update), (
+            root,
+            white,
+            inverse.logdet,
+            inverse.condition,
+            la.diagonal(own),
+        )
 
-    found = []
+    found, diagonal = [], jnp.zeros_like(added)
     for stage in opaque(plan.stages):
         buffer, results = lax.scan(task, buffer, stage)
         found.append(results)
+        diagonal = _add(diagonal, stage.pivots, results[4])
     logdets, conditions = (jnp.concatenate([results[i].ravel() for results in found]) for i in (2, 3))
-    return Eliminated([results[:2] for results in found], la.pairwise_sum(logdets, 0), conditions.max() < jnp.inf)
+    return Eliminated(
+        [results[:2] for results in found], diagonal[:-1], la.pairwise_sum(logdets, 0), conditions.max() < jnp.inf
+    )
 
 
 @partial(jax.jit, static_argnums=0)
@@ -103,7 +113,7 @@ def covariances(plan: Plan, blocks: Blocks, eliminated: Eliminated) -> tuple[Blo
 @covariances.defjvp
 def _covariances_jvp(plan: Plan, primals: tuple, tangents: tuple) -> tuple:
     def afresh(blocks: Blocks) -> tuple[Blocks, dict[int, Array]]:
-        return covariances.fun(plan, blocks, eliminate(plan, blocks, jnp.zeros_like(plan.crowding, blocks[0].dtype)))
+        return covariances.fun(plan, blocks, eliminate(plan, blocks, jnp.zeros_like(plan.crowding[0], blocks[0].dtype)))
 
     return jax.jvp(afresh, primals[:1], tangents[:1])
 

@@ -62,9 +62,9 @@ def infer(structure: Structure, plan: Plan, forms: list[Form], fault: Array) -> 
     """`fault` is one that the caller found; an under-constrained graph outranks all but bad input."""
     blocks, (start, size) = [form.precision for form in forms], joint.first_guess(structure, forms)
     eliminated, definite = _eliminate_anyway(plan, lax.stop_gradient(blocks), size)
-    size *= jnp.asarray(plan.crowding, size.dtype)
-    mode = joint.find_mode(structure, forms, start, size, partial(elimination.substitute, plan, eliminated))
-    mode = jax.tree.map(lambda x: jnp.where(jnp.isfinite(x), x, 0), mode)
+    early, late = jnp.asarray(plan.crowding, size.dtype)
+    size = early * size + (late - 1) * jnp.abs(eliminated.diagonal)
+    mode = joint.find_mode(structure, forms, start, size, lambda x: (elimination.substitute(plan, eliminated, x), True))
     forms = joint.about(structure, forms, mode.anchor)
     slope = collect(structure, [form.slope for form in forms])
     volume = elimination.log_volume(structure, plan, blocks, slope, eliminated, mode.step) + 0.5 * len(size) * LOG_2PI

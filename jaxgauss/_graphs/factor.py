@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from .. import _linalg as la
 from .._beliefs.arrays import Data, Inputs
 from .._beliefs.form import broadcast
 from .._beliefs.gaussian import Gaussian
@@ -130,4 +131,4 @@ def _rows(tree: Any, group: Group) -> Any:
     return tree if group.rows is None else jax.tree.map(lambda x: x[group.rows], tree)
 
 
-_observations = jax.jit(jax.vmap(Observations.of, (0, 0, 0, None)))
+_observations = la.compiled()(jax.vmap(Observations.of, (0, 0, 0, None)))

@@ -1,15 +1,14 @@
 """Factor graphs as users call them."""
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from .. import _linalg as la
 from .._beliefs.arrays import Data, Inputs
 from .._beliefs.refusal import Checkable, Fault, of_shape, refuse
 from .._laplace.laplace import MAX_STEPS, step_limit
@@ -17,12 +16,11 @@ from .exact import infer
 from .factor import Factor
 from .nonlinear import Fits, Part, Sparse, infer_at_mode, linearised
 from .plan import Plan, plan_of
-from .propagation import propagate
+from .propagation import MAX_SWEEPS, propagate
 from .results import Propagated, Solved
 from .structure import Integers, Structure, integers, structure_of
 
 MAX_BYTES = 4 * 2**30
-MAX_SWEEPS = 10_000
 
 
 class FactorGraph(Checkable):
@@ -64,8 +62,9 @@ class FactorGraph(Checkable):
         Gauss-Newton curvature. `x0` is (variables, d), a list with a vector for each variable, or their concatenation.
         Refused if the graph is under-constrained, or if its fill needs more than `max_bytes`.
         """
-        start = self._point(x0, "solve(x0)") if self._nonlinear else None
-        plan = plan_of(self._structure, self._dtype.itemsize, int(max_bytes))
+        start = self._point(x0, "solve(x0)") if self._nonlinear or x0 is not None else None
+        start = start if self._nonlinear else None
+        plan = plan_of(self._structure, self._dtype.itemsize, int(min(max_bytes, 2**62)))
         result = _solve(self._structure, plan, self._parts, start, step_limit(max_steps), bool(allow_unconverged))
         return _accepted("solve", result)
 
@@ -158,16 +157,16 @@ def _accepted(what: str, result: Any) -> Any:
     return result._refuse(what, result, _at_once(fault))
 
 
-@jax.jit
+@la.compiled()
 def _at_once(fault: Array) -> Array:
     reported = Fault.STEP_LIMIT, Fault.STALLED, Fault.CURVATURE, Fault.BAD_START, Fault.SWEEP_LIMIT, Fault.DIVERGED
     return jnp.where(jnp.isin(fault, np.array(reported, fault.dtype)), 0, of_shape(fault))
 
 
-_linearised = jax.jit(linearised, static_argnums=0)
+_linearised = la.compiled(0)(linearised)
 
 
-@partial(jax.jit, static_argnums=(0, 1, 5))
+@la.compiled(0, 1, 5)
 def _solve(
     structure: Structure, plan: Plan, parts: list, start: Array | None, max_steps: Array, lenient: bool
 ) -> Solved:

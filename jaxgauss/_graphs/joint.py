@@ -7,10 +7,11 @@ would refuse any large graph, so its effects are measured by a few extra solves.
 from collections.abc import Callable
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from .. import _linalg as la
 from .._beliefs import readout
@@ -84,10 +85,11 @@ class Mode(NamedTuple):
     variance_error: Float[Array, ""]  # relative, in the worst direction
     scale_error: Float[Array, ""]
     weakest: Int[Array, ""]  # the coordinate that moves most in that direction
+    solved: Bool[Array, ""]  # whether the solver vouched for its last answer
 
 
 def find_mode(
-    structure: Structure, forms: list[Form], start: Vector, size: Vector, solver: Callable[[Array], Array]
+    structure: Structure, forms: list[Form], start: Vector, size: Vector, solver: Callable[[Array], tuple]
 ) -> Mode:
     """Iterative refinement, with a power iteration on D^½ Λ⁻¹ D^½ in the same solves. `size` is D."""
     forms, start, root = lax.stop_gradient((forms, start, jnp.sqrt(size)))
@@ -98,19 +100,22 @@ def find_mode(
         x = la.settled(mode.anchor + mode.step)
         pulls, levels = zip(*map(_pulls, structure.groups, forms, spread(structure, x)), strict=True)
         pulls = collect(structure, pulls)
-        step, shared, local, answer = solver(jnp.concatenate([pulls, (root * probe)[:, None]], 1)).T
+        columns, solved = solver(jnp.concatenate([pulls, (root * probe)[:, None]], 1))
+        step, shared, local, answer = jnp.where(jnp.isfinite(columns).all(), columns, 0).T
         answer, gain = root * answer, jnp.abs((pulls[:, 0] * step).sum())
         trace = jnp.where(rounds == 0, (probe * answer).sum(), trace)  # Hutchinson's estimate
         length = jnp.sqrt((answer * answer).sum())
         error = eps * length / jnp.sqrt((probe * probe).sum())
         blur = 0.7 * eps * jnp.maximum(jnp.abs(shared), jnp.abs(local)) + error * jnp.abs(step)
         scale_error = eps * sum(levels) + 0.15 * jnp.maximum(eps * trace, error) + error * gain
-        mode = Mode(x, step, blur, error, scale_error, jnp.argmax(jnp.abs(answer)).astype(jnp.int32))
+        mode = Mode(x, step, blur, error, scale_error, jnp.argmax(jnp.abs(answer)).astype(jnp.int32), solved)
         return rounds + 1, mode, answer / length, trace, (error * error * gain > eps) & (error <= VARIANCE_TOLERANCE)
 
     probe = opaque(np.random.default_rng(0).normal(size=structure.size).astype(start.dtype))
-    state = jnp.int32(0), Mode(start, 0 * root, root, zero, zero, jnp.int32(0)), probe, zero, jnp.array(True)
-    return lax.while_loop(lambda carry: (carry[0] < 2) | (carry[-1] & (carry[0] < _MOST_ROUNDS)), refine, state)[1]
+    first, yes = Mode(start, 0 * root, root, zero, zero, jnp.int32(0), jnp.array(True)), jnp.array(True)
+    state = jnp.int32(0), first, probe, zero, yes
+    mode = lax.while_loop(lambda carry: (carry[0] < 2) | (carry[-1] & (carry[0] < _MOST_ROUNDS)), refine, state)[1]
+    return jax.tree.map(lambda x: jnp.where(jnp.isfinite(x), x, jnp.zeros_like(x)), mode)
 
 
 def weakness(mode: Mode) -> Float[Array, ""]:

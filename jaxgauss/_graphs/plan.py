@@ -42,7 +42,7 @@ class Plan:
     stages: list[Stage]
     factors: list[Place]  # for each group
     variables: dict[int, Place]  # for each dimension
-    crowding: np.ndarray  # for each coordinate, how many times over its running sums may round
+    crowding: np.ndarray  # (2, N): how many times over a coordinate's running sums round, in borders and as a pivot
 
 
 def _table(structure: Structure, lists: list[list[int]]) -> np.ndarray:
@@ -125,7 +125,7 @@ def plan_of(structure: Structure, itemsize: int, max_bytes: int) -> Plan:
         return place(home[coordinates].min(-1), coordinates)
 
     stages = [Stage(starts, pivots, border, place(above, border)) for starts, pivots, border, above in layouts]
-    factors, crowding = [first_front(group.coordinates) for group in structure.groups], np.ones(size)
-    np.maximum.at(crowding, keys % size, added / _SHORT_SUM)
+    factors, crowding = [first_front(group.coordinates) for group in structure.groups], np.ones((2, size))
+    np.maximum.at(crowding, ((home[keys % size] == keys // size).astype(int), keys % size), added / _SHORT_SUM)
     variables = {dim: first_front(structure.coordinates(ids, dim)) for dim, ids in structure.members.items()}
     return Plan(entries, stages, factors, variables, crowding)

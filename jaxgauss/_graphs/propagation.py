@@ -1,15 +1,13 @@
 """Belief propagation to a fixed point, its derivatives there, and the Bethe free energy."""
 
 from collections.abc import Callable
-from functools import partial
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
-from jax.scipy.sparse.linalg import cg
 from jaxtyping import Array
 
 from .. import _linalg as la
@@ -20,9 +18,12 @@ from .._beliefs.readout import Logarithm
 from .._beliefs.refusal import Fault, flag, of_shape, worst
 from .._laplace.upgrade import at_root
 from . import joint
+from .conjugate import Equations
 from .messages import Message, Network, at_edges, edges_of
-from .sparse import by_dimension, joined, times
+from .sparse import by_dimension, collect, joined, spread
 from .structure import Structure
+
+MAX_SWEEPS = 10_000
 
 
 class Messages(NamedTuple):
@@ -48,18 +49,26 @@ def _bare(forms: list[Form]) -> list[Message]:
     return [Message(form.slope, form.precision) for form in forms]
 
 
+def _level(precisions: list[Array]) -> list[Message]:
+    return [Message(jnp.zeros_like(precision[..., 0]), precision) for precision in precisions]
+
+
+def _long_enough(structure: Structure) -> int:
+    return 2 * MAX_SWEEPS + 4 * structure.size
+
+
 class FixedPoint(eqx.Module):
-    """The equation messages − sweep(messages) = 0, for `at_root`."""
+    """The sweeps, and for `at_root` the equation that the messages' precisions then satisfy, free of their slopes."""
 
     network: Network
     damping: Array
-    tolerance: Array
-    max_steps: Array
 
     def _damped(self, new: Any, old: Any) -> Any:
         return jax.tree.map(lambda new, old: (1 - self.damping) * new + self.damping * old, new, old)
 
-    def iterate(self, messages: list[Message]) -> tuple[list[Message], Array, Array]:
+    def iterate(
+        self, messages: list[Message], tolerance: Array, max_steps: Array
+    ) -> tuple[list[Message], Array, Array]:
         """The last messages, the sweeps taken, and a fault."""
         gather, zero = self.network.gathering(), jnp.zeros_like(self.damping)
 
@@ -73,41 +82,40 @@ class FixedPoint(eqx.Module):
             return self._damped(_bare(sent), messages), steps + 1, _largest(changes), failed
 
         def running(carry: tuple) -> Array:
-            return (carry[1] < self.max_steps) & (carry[2] > self.tolerance) & (carry[2] < jnp.inf)
+            return (carry[1] < max_steps) & (carry[2] > tolerance) & (carry[2] < jnp.inf)
 
         if not messages:
             return messages, jnp.int32(0), zero
         end, steps, change, failed = lax.while_loop(running, sweep, (messages, jnp.int32(0), zero + 1e30, zero > 0))
-        limit = flag(change > self.tolerance, Fault.SWEEP_LIMIT, zero.dtype)
+        limit = flag(change > tolerance, Fault.SWEEP_LIMIT, zero.dtype)
         return end, steps, jnp.where(~(change < jnp.inf) | (failed & (limit == 0)), int(Fault.DIVERGED), limit)
 
-    def gradient(self, messages: list[Message]) -> list[Message]:
+    def gradient(self, precisions: list[Array]) -> list[Array]:
+        messages = _level(precisions)
         sent = self.network.sweep(messages, self.network.gathering()(messages))
-        return jax.tree.map(jnp.subtract, messages, _bare(sent))
+        return [old - new.precision for old, new in zip(precisions, sent, strict=True)]
 
-    def response(self, messages: list[Message], push: list[Message]) -> list[Message]:
+    def response(self, precisions: list[Array], push: list[Array]) -> list[Array]:
         """Solve the linearised equation by the same damped sweeps, in the beliefs' own units."""
-        beliefs, units = lax.stop_gradient(self.network.gathering()(messages)), []
+        beliefs, units = lax.stop_gradient(self.network.gathering()(_level(precisions))), []
         for edges in edges_of(self.network.structure):
             size = jnp.abs(la.diagonal(at_edges(edges, beliefs).precision))
             root = jnp.sqrt(jnp.where(size > 0, size, 1))
-            units.append(Message(root, root[..., None] * root[..., None, :]))
-        _, linear = jax.linearize(self.gradient, messages)
+            units.append(root[..., None] * root[..., None, :])
+        _, linear = jax.linearize(self.gradient, precisions)
+        tolerance, limit = jnp.finfo(self.damping.dtype).eps ** 0.7, _long_enough(self.network.structure)
 
         def scaled(x: Any) -> Any:
             return jax.tree.map(jnp.divide, linear(jax.tree.map(jnp.multiply, x, units)), units)
 
         def solve(apply: Callable[[Any], Any], b: Any) -> Any:
-            tolerance = jnp.maximum(self.tolerance, 64 * jnp.finfo(self.tolerance.dtype).eps)
-
             def sweep(carry: tuple) -> tuple:
                 x, steps, _ = carry
                 rest = jax.tree.map(jnp.subtract, b, apply(x))
                 x = self._damped(jax.tree.map(jnp.add, x, rest), x)
                 return x, steps + 1, _largest(rest) > tolerance * _largest(x)
 
-            start = b, jnp.int32(0), jnp.array(True)
-            x, _, open_ = lax.while_loop(lambda c: c[2] & (c[1] < self.max_steps), sweep, start)
+            x, _, open_ = lax.while_loop(lambda c: c[2] & (c[1] < limit), sweep, (b, jnp.int32(0), jnp.array(True)))
             return jax.tree.map(lambda x: jnp.where(open_, jnp.nan, x), x)
 
         found = lax.custom_linear_solve(scaled, jax.tree.map(jnp.divide, push, units), solve, solve)
@@ -115,43 +123,34 @@ class FixedPoint(eqx.Module):
 
 
 @jax.custom_jvp
-def _bethe_volume(network: Network, messages: list[Message]) -> Array:
-    """The factors' log volumes, less each variable's for every factor beyond its first. Unary ones do not count."""
+def _bethe_volume(network: Network, precisions: list[Array], step: Array) -> Array:
+    """The rise over a step to the mode, and Bethe's estimate of the log volume there.
+
+    That is the factors' log volumes, less each variable's for every factor beyond its first. Unary ones do not count.
+    """
 
     def volumes(part: Message | Form) -> Array:
-        return readout.log_volume(la.invert(part.precision, part.slope), part.slope.shape[-1])
+        return readout.log_volume(la.invert(part.precision), part.slope.shape[-1])
 
+    messages = _level(precisions)
     beliefs = network.gathering()(messages)
     own = {dim: volumes(belief) for dim, belief in beliefs.items()}
     shared = [-at_edges(edges, own) for edges in edges_of(network.structure)]
-    return joint.total([*own.values(), *shared, *map(volumes, network.with_cavities(messages, beliefs).values())])
+    parts = zip(network.forms, spread(network.structure, step), strict=True)
+    rises = [la.dot(form.slope - 0.5 * la.matvec(form.precision, x), x) for form, x in parts]
+    return joint.total(
+        [*rises, *own.values(), *shared, *map(volumes, network.with_cavities(messages, beliefs).values())]
+    )
 
 
 @_bethe_volume.defjvp
 def _bethe_volume_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
-    """It is stationary in the messages at a fixed point."""
-    _, slope = jax.jvp(lambda network: _bethe_volume.fun(network, primals[1]), primals[:1], tangents[:1])
+    """It is stationary in the messages and in the step."""
+    _, slope = jax.jvp(lambda network: _bethe_volume.fun(network, *primals[1:]), primals[:1], tangents[:1])
     return _bethe_volume(*primals), slope
 
 
-def _conjugate_gradients(
-    structure: Structure, forms: list[Form], size: Array, covs: dict[int, Array], steps: Array, x: Array
-) -> Array:
-    """Λ⁻¹x, roughly. The tolerance is low enough to notice one weak direction among all."""
-    blocks, root = [form.precision for form in forms], jnp.sqrt(size)[:, None]
-
-    def apply(x: Array) -> Array:
-        return times(structure, blocks, x / root) / root
-
-    def precondition(x: Array) -> Array:
-        return root * joined(structure, jax.tree.map(la.matmul, covs, by_dimension(structure, root * x)))
-
-    length = jnp.sqrt(((x / root) ** 2).sum(0, keepdims=True))
-    length, tolerance = jnp.where(length > 0, length, 1), 0.01 / np.sqrt(len(size)).item()
-    return cg(apply, x / root / length, tol=tolerance, maxiter=steps, M=precondition)[0] * length / root  # pyright: ignore[reportArgumentType]
-
-
-@partial(jax.jit, static_argnums=(0, 6))
+@la.compiled(0, 6)
 def propagate(
     structure: Structure,
     forms: list[Form],
@@ -167,45 +166,43 @@ def propagate(
     given = worst(given, flag(~((damping >= 0) & (damping < 1)), Fault.BAD_DAMPING, size.dtype))
     sound = [form._replace(fault=jnp.zeros_like(form.fault)) for form in forms]
     network = Network(joint.about(structure, sound, anchor), structure)
-
-    def moved(messages: list[Message], step: Array) -> list[Message]:
-        steps = by_dimension(structure, step)
-        return [message.moved(at_edges(edges, steps)) for message, edges in zip(messages, all_edges, strict=True)]
-
     first = [network.flat(edges.ids.shape, edges.dim) for edges in all_edges]
     if start is not None:
         start = jax.tree.map(lambda x: x.astype(size.dtype), start)
-        first = moved(start.values, anchor - start.anchor)  # pyright: ignore[reportOptionalMemberAccess]
-    problem = FixedPoint(network, *lax.stop_gradient((damping, tolerance)), jnp.where(given == 0, max_steps, 0))
-    last, steps, fault = lax.stop_gradient(problem).iterate(lax.stop_gradient(first))
+        steps = by_dimension(structure, anchor - start.anchor)  # pyright: ignore[reportOptionalMemberAccess]
+        first = [old.moved(at_edges(edges, steps)) for old, edges in zip(start.values, all_edges, strict=True)]  # pyright: ignore[reportOptionalMemberAccess]
+    problem, limit = FixedPoint(network, lax.stop_gradient(damping)), jnp.where(given == 0, max_steps, 0)
+    last, steps, fault = FixedPoint.iterate(*lax.stop_gradient((problem, first, tolerance)), limit)
     last = jax.tree.map(lambda x: jnp.where(fault == int(Fault.DIVERGED), 0, x), last)
-    converged = (fault == 0) & (given == 0)
-    messages = at_root(problem, last) if last else last
-    beliefs = network.gathering()(messages)
+    precisions = at_root(problem, [message.precision for message in last]) if last else []
+    beliefs = network.gathering()([old._replace(precision=new) for old, new in zip(last, precisions, strict=True)])
 
     # The sweeps can stall short of the means along a weak direction, and on loops their variances hide it.
-    # So the joint itself has the last word on the means, and says whether it is proper.
+    # So the joint itself has the last word on the means and their derivatives, and says whether it is proper.
     solved = {dim: la.invert(belief.precision, belief.slope) for dim, belief in lax.stop_gradient(beliefs).items()}
     guess = la.settled(anchor + joined(structure, {dim: own.solution for dim, own in solved.items()}))
-    covs = {dim: own.matrix for dim, own in solved.items()}
     improper = joined(structure, {dim: own.condition[:, None] + own.solution for dim, own in solved.items()}) == jnp.inf
-    rounds = jnp.where(converged & ~improper.any(), min(4 * len(size) + 20, 20_000), 0)
-    solver = partial(_conjugate_gradients, structure, lax.stop_gradient(forms), size, covs, rounds)
-    mode = joint.find_mode(structure, forms, guess, size, solver)
-    mode = jax.tree.map(lambda x: jnp.where(jnp.isfinite(x), x, 0), mode)
-    fault = jnp.where(converged, joint.weakness(mode), jnp.where(lenient & (fault != int(Fault.DIVERGED)), 0, fault))
-    fault = jnp.where(given != 0, given, fault)
+    covs, settled = {dim: own.matrix for dim, own in solved.items()}, (fault == 0) & (given == 0)
+    equations = Equations(
+        [form.precision for form in forms], guess, covs, jnp.int32(_long_enough(structure)), structure
+    )
+    checking = replace(equations, max_steps=jnp.where(settled & ~improper.any(), equations.max_steps, 0))
+    mode = joint.find_mode(structure, forms, guess, 2 * size, checking.roughly)  # clearing residues rounds again
+    weak = worst(joint.weakness(mode), flag(improper.any(), Fault.UNDER_CONSTRAINED, size.dtype))
+    converged = settled & (mode.solved | structure.is_forest | (weak != 0))
+    fault = jnp.where(settled, jnp.where(converged, weak, int(Fault.SWEEP_LIMIT)), fault)
+    fault = jnp.where(given != 0, given, jnp.where(lenient & (fault == int(Fault.SWEEP_LIMIT)), 0, fault))
 
-    there, near = joint.about(structure, forms, mode.anchor), moved(messages, mode.anchor - anchor)
-    evidence = joint.evidence(there, _bethe_volume(Network(there, structure), near), mode, fault)
+    there = joint.about(structure, forms, mode.anchor)
+    step = at_root(replace(equations, slope=collect(structure, [form.slope for form in there])), mode.step)
+    evidence = joint.evidence(there, _bethe_volume(Network(there, structure), precisions, step), mode, fault)
     evidence = evidence._replace(fault=worst(evidence.fault, flag(improper.any(), Fault.INFINITE_SCALE, size.dtype)))
 
-    def marginal(belief: Message, parts: Array) -> Form:
-        point, shift, step, blur = jnp.moveaxis(parts, -1, 0)
-        slope = la.patch(converged, la.matvec(belief.precision, step), belief.moved(shift).slope)
+    def marginal(belief: Message, point: Array, shift: Array, step: Array, blur: Array) -> Form:
+        slope = la.patch(~settled, belief.moved(shift).slope, la.matvec(belief.precision, step))
         return joint.marginal(point, slope, belief.precision, blur, mode.variance_error, evidence)
 
-    parts = by_dimension(structure, jnp.stack([mode.anchor, mode.anchor - anchor, mode.step, mode.blur], -1))
+    parts = [by_dimension(structure, x) for x in (mode.anchor, mode.anchor - anchor, step, mode.blur)]
     weakest = jnp.where(improper.any(), jnp.argmax(improper).astype(jnp.int32), mode.weakest)
-    found = {dim: marginal(beliefs[dim], parts[dim]) for dim in parts}
-    return Propagation(found, evidence, Messages(anchor, last), weakest), converged, steps
+    found = {dim: marginal(beliefs[dim], *(part[dim] for part in parts)) for dim in beliefs}
+    return Propagation(found, evidence, Messages(anchor, last), weakest), converged & (weak == 0), steps

@@ -1,6 +1,5 @@
 """What `solve` and `propagate` return."""
 
-from functools import partial
 from typing import Any
 
 import equinox as eqx
@@ -9,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
+from .. import _linalg as la
 from .._beliefs.form import Form
 from .._beliefs.gaussian import Gaussian, wrap
 from .._beliefs.refusal import Checkable, Fault, answer, is_traced, of_shape, refuse, remembered
@@ -34,7 +34,8 @@ class Marginals(Checkable):
         if is_traced(ids) and len(dims) == 1:
             ids = jnp.where(jnp.asarray(ids) < 0, len(structure.dims), jnp.asarray(ids))
         elif ids is not None:
-            ids = integers("ids", ids)
+            picks = isinstance(ids, slice) or (not is_traced(ids) and np.asarray(ids).dtype == bool)
+            ids = np.arange(len(structure.dims))[ids] if picks else integers("ids", ids)
             for stray in ids[ids >= len(structure.dims)][:1]:
                 raise ValueError(f"variable {stray} is out of range: the graph has {len(structure.dims)} variables.")
             dims = np.unique(structure.dims[ids]).tolist() or dims[:1]
@@ -108,7 +109,7 @@ class Propagated(Marginals):
         return -self._log_evidence("bethe_free_energy")
 
 
-@partial(jax.jit, static_argnums=(0, 1))
+@la.compiled(0, 1)
 def _marginals(structure: Structure, plan: Any, found: Elimination | Propagation) -> dict[int, Form]:
     def one(found: Elimination | Propagation) -> dict[int, Form]:
         return found.marginals(structure, plan)
@@ -118,4 +119,4 @@ def _marginals(structure: Structure, plan: Any, found: Elimination | Propagation
     return one(found)
 
 
-_answer = jax.jit(answer)
+_answer = la.compiled()(answer)

@@ -7,10 +7,10 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.core import eval_jaxpr
 from jax.extend.core import Jaxpr, Literal, subjaxprs
 from jaxtyping import Array, Float
 
+from .. import _linalg as la
 from .._beliefs.arrays import host_array
 from .._beliefs.refusal import BeliefError, is_traced
 
@@ -127,7 +127,7 @@ class Function(eqx.Module):
                 raise TypeError("the function must return real numbers. Stack the real and imaginary parts.")
             return value.astype(x.dtype)
 
-        closed = jax.make_jaxpr(call)(x, data)
+        closed = la.record(call, x, data)
         return Function(list(closed.consts), jax.tree.leaves(data), Program(closed.jaxpr))
 
     @property
@@ -150,7 +150,7 @@ class Function(eqx.Module):
         return not self.forward or not _uses("while", self.program.jaxpr)
 
     def __call__(self, x: Float[Array, " d"]) -> Array:
-        return eval_jaxpr(self.program.jaxpr, self.closed_over, x, *self.arguments)[0]
+        return la.replay(self.program.jaxpr, self.closed_over, x, *self.arguments)[0]
 
     def with_jacobian(self, x: Float[Array, " d"], of: Callable[[Array], Array] | None = None) -> tuple[Array, Array]:
         """The value and Jacobian of this function, or `of` one built on it, in a mode that this one supports."""

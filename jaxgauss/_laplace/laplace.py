@@ -2,7 +2,6 @@
 
 import operator
 from collections.abc import Callable
-from functools import partial
 from typing import Any, Literal
 
 import jax
@@ -10,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from .. import _linalg as la
 from .._beliefs import blocks
 from .._beliefs.arrays import Data, Inputs
 from .._beliefs.belief import form_of
@@ -17,7 +17,7 @@ from .._beliefs.dirac import Dirac
 from .._beliefs.form import Form, broadcast
 from .._beliefs.gaussian import Gaussian, wrap
 from .._beliefs.noise import Noise, named_noise
-from .._beliefs.refusal import of_shape, refuse
+from .._beliefs.refusal import is_traced, of_shape, refuse
 from .functions import Function, as_arguments, float_dtypes, is_data
 from .layout import Layout, Start, leaves_of, start_at
 from .losses import Loss, Observations, loss_threshold
@@ -173,6 +173,8 @@ def _open(x0: Any, args: Any, free: Any, prior: Gaussian | None, **data: Data) -
 
 
 def step_limit(max_steps: int) -> np.int32:
+    if is_traced(max_steps):
+        raise TypeError("max_steps must be static, not traced. Pass a Python integer.")
     if operator.index(max_steps) < 0:
         raise ValueError(f"max_steps must not be negative, got {max_steps}.")
     return np.int32(min(max_steps, 2**31 - 2))
@@ -202,10 +204,10 @@ def _free_prior(prior: Gaussian | None, start: Start) -> Form | None:
     return blocks.restrict(form, tuple(np.argsort(np.argsort(layout.free)).tolist()))
 
 
-_observations = jax.jit(Observations.of)
+_observations = la.compiled()(Observations.of)
 
 
-@partial(jax.jit, static_argnums=(1, 5))
+@la.compiled(1, 5)
 def _search(problem: Dense, layout: Layout, start: Array, held: Array, max_steps: Array, lenient: bool) -> Laplace:
     form, last, converged, steps = upgrade(problem, start, max_steps, lenient)
     return Laplace(wrap(form), converged, steps, last, held, layout)

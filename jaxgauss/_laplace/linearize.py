@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from functools import partial
 from typing import Any, Literal
 
 import equinox as eqx
@@ -117,7 +116,7 @@ def regress(
     return line, missed, flag((blur > VARIANCE_TOLERANCE) | coarse.any(), Fault.COARSE, mean.dtype)
 
 
-@partial(jax.jit, static_argnums=3)
+@la.compiled(3)
 def _linearize(function: Function, form: Form | Point, noise: Noise | None, method: str) -> tuple[tuple, Array]:
     dtype = function.program.jaxpr.outvars[0].aval.dtype  # pyright: ignore[reportAttributeAccessIssue]
 

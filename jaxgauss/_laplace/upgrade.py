@@ -104,7 +104,7 @@ def apart(build: Callable[[Any], T], inputs: Any, fault: Array) -> T:
     return jax.tree.map(guarded, build(eqx.combine(cut, rest)), is_leaf=lambda node: isinstance(node, Form))
 
 
-@jax.jit
+@la.compiled()
 def expand(problem: Energy, x: Vector, fault: Array) -> Form:
     """The second-order expansion at any point."""
 

@@ -1,5 +1,6 @@
 """Sums whose rounding error does not grow with the number of terms."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import TypeVar
@@ -51,6 +52,22 @@ def pairwise_sum(terms: Terms, axis: int) -> Terms:
 def _pairwise_sum_jvp(axis: int, primals: tuple[Terms], tangents: tuple[Terms]) -> tuple[Terms, Terms]:
     # A plain sum transposes to a broadcast.
     return pairwise_sum(primals[0], axis), jax.tree.map(lambda x: x.sum(axis), tangents[0])
+
+
+def batch_sum(terms: Terms, axis: int) -> Terms:
+    """`pairwise_sum` along an axis that may be sharded. Each device sums its own part, and one reduction ends it."""
+    parts = math.gcd(jax.tree.leaves(terms)[0].shape[axis], jax.device_count())
+    if parts == 1:
+        return pairwise_sum(terms, axis)
+    split = jax.tree.map(
+        lambda x: x.reshape(*x.shape[:axis], parts, x.shape[axis] // parts, *x.shape[axis + 1 :]), terms
+    )
+    return jax.tree.map(lambda x: x.sum(axis), pairwise_sum(split, axis + 1))
+
+
+def batch_max(x: Array, axis: int) -> Array:
+    """The largest of zero and the entries along an axis that may be sharded."""
+    return fold(jnp.maximum, x, axis) if x.shape[axis] and jax.device_count() == 1 else x.max(axis, initial=0)
 
 
 def _scramble(count: int) -> Array:

@@ -64,6 +64,16 @@ MEMBERWISE = {
     "sample": lambda z, var: belief(z, var).sample(jax.random.key(0))[:, 0],
     "other beliefs": other_beliefs,
     "laplace": mapped(lambda z, var: jg.laplace_least_squares(jnp.sinh, z, z, var=var).log_evidence),
+    "closure": mapped(
+        lambda z, var: jg.laplace(lambda x: jnp.cosh(var * x - jnp.clip(z, -1, 1)).sum(), z).log_evidence
+    ),
+    "extended": mapped(
+        lambda z, var: (
+            jg.kalman_filter(
+                jg.Dirac(1), jg.NonlinearGaussian(jnp.sin, var=1), jg.LinearGaussian([[1]], var=var), z[:, None]
+            ).log_evidence
+        )
+    ),
     "chain": mapped(lambda *x: chain(*x).log_evidence),
     "smoother": mapped(lambda *x: chain(*x).mean[0, 0]),
     "solve": mapped(lambda *x: graph(*x).solve().log_evidence),
@@ -90,7 +100,7 @@ def problems(name, mode):
     with jax.set_mesh(mesh):
         z, local = jax.device_put(z, NamedSharding(mesh, BATCH)), f
         if mode == "shard_map":
-            local = jax.shard_map(f, in_specs=(BATCH, PartitionSpec()), out_specs=BATCH)
+            local = jax.shard_map(f, in_specs=(BATCH, PartitionSpec()), out_specs=BATCH, check_vma=False)
         compiled = jax.jit(lambda *x: with_slope(*x, local)).lower(z, var).compile()
         got = compiled(z, var)
     found = sorted(set(re.findall(r" (all-gather|all-to-all|collective-permute)\S*\(", compiled.as_text())))

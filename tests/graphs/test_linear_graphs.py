@@ -161,6 +161,35 @@ def test_propagation_refuses_a_free_origin_and_reports_divergence():
         result.belief()
     want = np.linalg.solve(0.65 * np.eye(4) + 0.35, [1, 2, 0, 0])
     assert_allclose(graph.propagate(0.5).belief().mean[:, 0], want)
+    own = jg.Factor(np.arange(4)[:, None], jg.Gaussian.from_canonical([0], [[1]]))
+    saddle = jg.FactorGraph([own, jg.Factor(pairs, jg.Gaussian.from_canonical([0, 0], [[0, -0.34], [-0.34, 0]]))], 1)
+    with pytest.raises(jg.BeliefError, match="negative curvature"):
+        saddle.propagate()
+
+
+def test_propagation_on_uneven_trees_and_the_derivative_along_a_weak_direction(rng):
+    @jax.jit
+    def both(z, prior, y, std):
+        graph = jg.FactorGraph([jg.Factor([[0]], jg.measurement(z, std=prior)), differences(chain(60), y, std**2)], 1)
+        return graph.propagate().belief().mean[:, 0]
+
+    for _ in range(20):
+        y, std = rng.normal(size=(59, 1)), 10 ** rng.uniform(-2.5, 2.5, (59, 1))
+        assert_allclose(both(1.0, 1.0, y, std), 1 + np.cumsum(np.r_[0, y[:, 0]]), atol=1e-3)
+
+    def loopy(z):
+        factors = [jg.Factor([[0]], jg.measurement(z, std=10)), differences(grid(4), [0.3], 0.1)]
+        return jg.FactorGraph(factors, 1).propagate(tolerance=1e-3).belief(15).mean[0]
+
+    assert_allclose(jax.grad(loopy)(1.0), 1)
+
+
+@pytest.mark.parametrize("dtype", [np.float32])
+def test_a_hub_with_many_leaves(dtype, rng):
+    z, leaves = rng.normal(0, 10, (20_000, 1)), np.arange(1, 20_001)[:, None]
+    factors = [jg.Factor(leaves, jg.measurement(z, std=10)), differences(np.c_[0 * leaves, leaves], [0], 0.01)]
+    hub = jg.FactorGraph(factors, 1).solve().belief(0)
+    assert_allclose([hub.mean[0], hub.std[0]], [z.mean(), (100.01 / 20_000) ** 0.5], atol=1e-3)
 
 
 def test_too_much_fill_is_refused_at_once(rng):
