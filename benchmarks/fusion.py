@@ -101,22 +101,6 @@ def ragged(dim, scale):
     return Case(fused, segment_sums, (z, cov, ids))
 
 
-def eager(name, _):
-    """One call on one small belief, with no jit around it."""
-    mean, cov = jnp.arange(3.0), jnp.eye(3)
-    belief, model = jg.Gaussian.from_moments(mean, cov=cov), jg.LinearGaussian(cov, var=1.0)
-    call, answer = {
-        "measurement": (lambda: jg.measurement(mean, cov=cov), belief),
-        "product": (lambda: belief * belief, None),
-        "mean": (lambda: belief.mean, mean),
-        "log_prob": (lambda: belief.log_prob(mean), -1.5 * LOG_2PI),
-        "update": (lambda: belief.update(model, mean), None),
-    }[name]
-    if answer is None:
-        np.testing.assert_allclose(call().cov, cov / 2, atol=1e-6)
-    return Case(call, None, (), jit=False, expected=call() if answer is None else answer)
-
-
 ROWS = [
     *(Row(f"fuse d={d}", partial(forward, d), t) for d, t in {1: 10, 2: 10, 3: 10, 4: 10, 6: 5, 12: 3}.items()),
     Row("fuse d=64 (8k readings)", partial(forward, 64, targets=1024), 1),
@@ -127,7 +111,6 @@ ROWS = [
     Row("odd batch d=4", partial(forward, 4, targets=9371, sensors=7), 10),
     Row("shared cov d=4", partial(shared, 4)),
     Row("fuse_by d=4", partial(ragged, 4)),
-    *(Row(f"eager {name}", partial(eager, name)) for name in ("measurement", "product", "mean", "log_prob", "update")),
     *(Row(f"between d={d}", partial(forward, d), default=False) for d in (5, 7, 8, 9, 16, 17)),
     *(Row(f"between d={d} (8k)", partial(forward, d, targets=1024), default=False) for d in (24, 32, 48, 65, 96)),
     *(Row(f"small {8 * n} d=4", partial(forward, 4, targets=n), default=False) for n in (1, 13, 250)),

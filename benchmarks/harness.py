@@ -4,6 +4,7 @@ import time
 import tracemalloc
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -53,14 +54,14 @@ def _prepare(function, case):
     return Side(function, answer, seconds, peak)
 
 
-def _median_times(sides, args, turns=5, seconds_per_turn=0.2):
+def median_times(calls, turns=5, seconds_per_turn=0.2):
     """The sides take turns, so that a slow spell of the machine falls on both."""
-    times = [[] for _ in sides]
+    times = [[] for _ in calls]
     for _ in range(turns):
-        for side, found in zip(sides, times, strict=True):
+        for call, found in zip(calls, times, strict=True):
             deadline = time.perf_counter() + seconds_per_turn
             while (began := time.perf_counter()) < deadline:
-                jax.block_until_ready(side.call(*args))
+                jax.block_until_ready(call())
                 found.append(time.perf_counter() - began)
     return [float(np.median(found)) for found in times]
 
@@ -72,7 +73,7 @@ def measure(case):
     for got, want in zip(jax.tree.leaves(ours.answer)[: case.compared], jax.tree.leaves(expected), strict=True):
         np.testing.assert_allclose(got, want, rtol=0, atol=tolerance * np.abs(want).max(), equal_nan=False)
     return {
-        "seconds": _median_times(sides, case.args),
+        "seconds": median_times([partial(side.call, *case.args) for side in sides]),
         "first_call": [side.first_call for side in sides],
         "peak_bytes": ours.peak_bytes,
         "data_bytes": sum(getattr(x, "nbytes", 0) for x in jax.tree.leaves((case.args, ours.answer))),
