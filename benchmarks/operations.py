@@ -3,6 +3,7 @@
 Each side is a function of two beliefs, a point and a covariance. A plain belief is (η, Λ, c), with no guards.
 """
 
+from functools import cache
 from typing import NamedTuple
 
 import jax
@@ -16,7 +17,7 @@ import jaxgauss as jg
 from .algebra import half_logdet, times
 from .fusion import LOG_2PI, einsum, whiten
 
-KEY, STEPS = 0, 8
+KEY, STEPS = jax.random.key(0), 8
 
 
 def dot(x, y):
@@ -56,11 +57,17 @@ def eye(x):
 
 
 def matrix(x):
-    return 0.5 * eye(x) + 0.4 * jnp.roll(eye(x), 1, 0)
+    return (0.5 * np.eye(x.shape[-1]) + 0.4 * np.roll(np.eye(x.shape[-1]), 1, 0)).astype(x.dtype)
 
 
 def model(x):
-    return jg.LinearGaussian(matrix(x), var=1.0)
+    return _model(jax.ShapeDtypeStruct(x.shape[-1:], x.dtype))
+
+
+@cache
+def _model(like):
+    with jax.ensure_compile_time_eval():
+        return jg.LinearGaussian(matrix(like), var=1.0)
 
 
 def likelihood(x):
@@ -80,13 +87,13 @@ def log_prob(a, b, x, cov):
 
 
 def sample(a, b, x, cov):
-    (mean, _, root), z = a.solve(), jax.random.normal(jax.random.key(KEY), x.shape)
+    (mean, _, root), z = a.solve(), jax.random.normal(KEY, x.shape)
     return mean + solve_triangular(root, z[..., None], lower=True, trans=1)[..., 0]
 
 
 def condition(a, b, x, cov):
-    held = Plain(a.info[..., :1], a.precision[..., :1, :1], a.scale).log_value(x[..., :1])
-    return Plain(a.info[..., 1:] - a.precision[..., 1:, 0] * x[..., :1], a.precision[..., 1:, 1:], held)
+    held = a.scale + a.info[..., 0] - 0.5 * a.precision[..., 0, 0]
+    return Plain(a.info[..., 1:] - a.precision[..., 1:, 0], a.precision[..., 1:, 1:], held)
 
 
 def marginal(a, b, x, cov):
@@ -100,7 +107,7 @@ def marginal(a, b, x, cov):
 
 def clamp(a, b, x, cov):
     unit = eye(x)[0]
-    return a.add(Plain(x * unit, jnp.outer(unit, unit), -0.5 * (x[..., 0] ** 2 + LOG_2PI)))
+    return a.add(Plain(unit, jnp.outer(unit, unit), -0.5 * (1 + LOG_2PI)))
 
 
 def predicted(mean, cov, x):
@@ -224,7 +231,7 @@ BATCHED = {
     "mean": (lambda a, *_: a.mean, lambda a, *_: a.solve()[0]),
     "cov": (lambda a, *_: a.cov, lambda a, *_: a.moments()[1]),
     "std": (lambda a, *_: a.std, lambda a, *_: jnp.sqrt((whiten(a.precision)[0] ** 2).sum(-2))),
-    "log_evidence": (lambda a, *_: a.log_evidence + 1, lambda a, *_: a.solve()[1] + 1),
+    "log_evidence": (lambda a, *_: a.log_evidence, lambda a, *_: a.solve()[1]),
     "log_partition": (lambda a, *_: a.log_partition, lambda a, *_: a.solve()[1] - a.scale),
     "entropy": (
         lambda a, *_: a.entropy(),
@@ -233,7 +240,7 @@ BATCHED = {
     "log_value": (lambda a, b, x, c: a.log_value(x), lambda a, b, x, c: a.log_value(x)),
     "log_prob": (lambda a, b, x, c: a.log_prob(x), log_prob),
     "mahalanobis_sq": (lambda a, b, x, c: a.mahalanobis_sq(x), lambda a, b, x, c: squared(a, x)[0]),
-    "sample": (lambda a, *_: a.sample(jax.random.key(KEY)), sample),
+    "sample": (lambda a, *_: a.sample(KEY), sample),
     "product": (lambda a, b, *_: a * b, lambda a, b, *_: a.add(b)),
     "quotient": (lambda a, b, *_: a / b, lambda a, b, *_: a.add(b, 1, -1)),
     "power": (lambda a, *_: a**0.5, lambda a, *_: Plain(*(0.5 * part for part in a))),
@@ -242,9 +249,9 @@ BATCHED = {
         lambda a, b, x, c: jg.where(x[..., 0] > 0, a, b),
         lambda a, b, x, c: jax.tree.map(lambda p, q: jnp.where(x[..., 0].T > 0, p.T, q.T).T, a, b),
     ),
-    "condition": (lambda a, b, x, c: a.condition([0], x[..., :1]), condition),
+    "condition": (lambda a, b, x, c: a.condition([0], 1), condition),
     "marginal": (lambda a, b, x, c: a.marginal(slice(x.shape[-1] // 2)), marginal),
-    "clamp": (lambda a, b, x, c: a.clamp([0], x[..., :1], var=1.0), clamp),
+    "clamp": (lambda a, b, x, c: a.clamp([0], 1, var=1.0), clamp),
     "predict": (lambda a, b, x, c: a.predict(model(x)), lambda a, b, x, c: normal(*predicted(*a.moments(), x))),
     "likelihood": (lambda a, b, x, c: model(x).likelihood(x), lambda a, b, x, c: likelihood(x)),
     "update": (lambda a, b, x, c: a.update(model(x), x), lambda a, b, x, c: a.add(likelihood(x))),

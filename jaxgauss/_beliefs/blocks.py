@@ -9,7 +9,7 @@ from jax import lax
 from jaxtyping import Array, Bool
 
 from .. import _linalg as la
-from .form import Form, Rounding, broadcast, error_growth, memberwise, rescale
+from .form import Form, Rounding, broadcast, error_growth, map_leaves, memberwise, rescale
 from .indexing import others, pick
 from .noise import VARIANCE_TOLERANCE
 from .readout import log_volume, step_to, variance_error, within
@@ -27,6 +27,12 @@ def restrict(form: Form, index: Index) -> Form:
         precision=pick(form.precision, index, index),
         rounding=Rounding(level, pick(error_slope, index), pick(curvature, index)),
     )
+
+
+def extend(form: Form, index: Index, dim: int) -> Form:
+    """A form over x[index] as one over all of x, flat along the rest."""
+    padded = map_leaves(lambda rank, x: jnp.pad(x, [(0, 0)] * (x.ndim - rank) + [(0, dim - len(index))] * rank) if rank else x, form)
+    return restrict(padded, tuple(np.argsort(index + others(index, dim)).tolist()))
 
 
 def pinned(form: Form, allowed: Bool[Array, "*batch d"] | None = None) -> tuple[Array, Array]:

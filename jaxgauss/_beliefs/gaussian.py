@@ -208,13 +208,13 @@ class Gaussian(Belief):
         >>> jg.Gaussian.flat(2).clamp([1], [3.0], var=0.5).precision.tolist()
         [[0.0, 0.0], [0.0, 2.0]]
         """
-        from .linear import LinearGaussian  # which imports this module
-
-        rows = np.array(coordinates(index, self.dim))[:, None] == np.arange(self.dim)
-        if not len(rows):
+        index, noise = coordinates(index, self.dim), named_noise(cov, var, std)
+        if not index:
             raise ValueError("index must pick at least one coordinate to clamp.")
-        require_last_axis("value", Inputs(value=value).vector("value"), len(rows))
-        return self.update(LinearGaussian(rows, **named_noise(cov, var, std)), value)
+        (kind,), inputs = noise, Inputs(self.dtype, value=value, **noise)
+        require_last_axis("value", inputs.vector("value"), len(index))
+        reading = inputs.vector("value"), inputs.remainder("value"), inputs.array(kind)
+        return wrap(refuse("clamp", *_clamp(self._form, index, kind, reading)))
 
     @property
     def log_partition(self) -> Float[Array, "*batch"]:
@@ -312,6 +312,12 @@ def accept(form: Form) -> Gaussian:
 @la.compiled()
 def _multiply(a: Form, b: Form) -> Form:
     return multiply(*align(a, b))
+
+
+@la.compiled(1, 2)
+def _clamp(form: Form, index: blocks.Index, kind: str, reading: tuple) -> tuple[Form, Array]:
+    own = construct.normal(reading[0], reading[1], reading[2], "value", kind, True)
+    return multiply(*align(form, blocks.extend(own, index, form.anchor.shape[-1]))), own.fault
 
 
 @la.compiled()
