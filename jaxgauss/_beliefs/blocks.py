@@ -31,7 +31,9 @@ def restrict(form: Form, index: Index) -> Form:
 
 def extend(form: Form, index: Index, dim: int) -> Form:
     """A form over x[index] as one over all of x, flat along the rest."""
-    padded = map_leaves(lambda rank, x: jnp.pad(x, [(0, 0)] * (x.ndim - rank) + [(0, dim - len(index))] * rank) if rank else x, form)
+    padded = map_leaves(
+        lambda rank, x: jnp.pad(x, [(0, 0)] * (x.ndim - rank) + [(0, dim - len(index))] * rank) if rank else x, form
+    )
     return restrict(padded, tuple(np.argsort(index + others(index, dim)).tolist()))
 
 

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.scipy.special import gammaincc
@@ -14,7 +15,7 @@ from .blocks import pinned
 from .form import Form, align, broadcast, error_growth, memberwise, move, multiply, power
 from .gaussian import Gaussian, wrap
 from .noise import VARIANCE_TOLERANCE
-from .readout import SCALE_TOLERANCE, Answer, offset_fault, solve
+from .readout import SCALE_TOLERANCE, Answer, offset_fault, solve, within
 from .refusal import Fault, answer, flag, of_shape, poison, refuse, worst
 
 _SAME = 4  # estimated rounding errors within which two parameters count as equal
@@ -75,10 +76,23 @@ def gate(a: Gaussian, b: Gaussian, prob: Data = 0.99, *, details: bool = False) 
     return found if details else found.passed
 
 
+def _top(form: Form) -> tuple[la.Inverse, Array, Array]:
+    """The inverse over the coordinates that a form pins down, which those are, and whether it is flat elsewhere."""
+    solved = solve(form)
+    proper = within(solved.variance_error)
+
+    def partly() -> tuple[la.Inverse, Array, Array]:
+        keep, flat = pinned(form)
+        keep |= proper[..., None]
+        return la.invert(form.precision, form.slope, keep), keep, flat | proper
+
+    whole = solved.inverse, jnp.broadcast_to(proper[..., None], form.slope.shape), proper
+    return lax.cond(la.everywhere(proper), lambda: whole, jax.checkpoint(partly))
+
+
 def _peak(form: Form) -> tuple[Array, Array, Array, Array]:
     """How far log b rises from the anchor to its top, that rise's error, the rank, and any fault."""
-    keep, flat = pinned(form)
-    inverse, dtype = la.invert(form.precision, form.slope, keep), form.scale.dtype
+    (inverse, keep, flat), dtype = _top(form), form.scale.dtype
     error = jnp.finfo(dtype).eps * (form.rounding.level + la.pairwise_sum(error_growth(form, inverse.solution), -1))
     fault = worst(of_shape(form.fault), flag(~flat, Fault.IMPROPER, dtype))
     return 0.5 * inverse.quadratic, error, la.fold(jnp.add, keep.astype(dtype)), fault
@@ -119,7 +133,7 @@ def distance(a: Gaussian, b: Gaussian) -> Float[Array, "*batch"]:
 def _distance(a: Form, b: Form) -> Answer:
     a, b = align(a, b)
     both = multiply(a, b)
-    step = la.invert(both.precision, both.slope, pinned(both)[0]).solution
+    step = _top(both)[0].solution
     a, b = (move(form, (both.anchor - form.anchor) + step) for form in (a, b))
     spacing = 0.25 * la.matvec(jnp.abs(a.precision) + jnp.abs(b.precision), jnp.abs(both.anchor + step))
     return answer(separation(a, b, spacing), of_shape(both.fault))

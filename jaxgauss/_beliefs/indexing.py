@@ -13,6 +13,7 @@ from .. import _linalg as la
 from .refusal import Fault, is_traced
 
 Form = Any  # a named tuple of arrays, each of which starts with the batch shape of its `fault`
+_MOST_RUNS = 3  # of consecutive coordinates, beyond which a gather beats joining slices
 
 
 def take(form: Form, index: tuple) -> Form:
@@ -81,6 +82,8 @@ def pick(x: Array, *indexes: tuple[int, ...]) -> Array:
         first, last, stride = min(index), max(index), max(index[1] - index[0], 1) if len(index) > 1 else 1
         if index == tuple(range(first, last + 1, stride)):
             x = lax.slice_in_dim(x, first, last + 1, stride, axis)
+        elif len(runs := np.split(index, np.flatnonzero(np.diff(index) != 1) + 1)) <= _MOST_RUNS:
+            x = jnp.concatenate([lax.slice_in_dim(x, run[0], run[-1] + 1, 1, axis) for run in runs], axis)
         else:
             x = jnp.take(x, np.array(index, np.int32), axis, mode="clip", unique_indices=True)
     return x

@@ -241,7 +241,10 @@ def _approach_mode(slope_at: Callable[[Array], Array], precision: Array, start: 
 def _likelihood(model: LinearGaussian, y: Array, y_lost: Array | None, near: Array | None) -> Form:
     near = model.about if near is None else near
     require_last_axis("near", near, model.matrix.shape[-1])
-    return _observe(model, y, y_lost, near, None)
+    batches, dim = [model.batch_shape, y.shape[:-1], near.shape[:-1]], max(model.matrix.shape[-2:])
+    return la.memberwise(
+        lambda m, y, x: _observe(m, y[0], y[1], x, None), dim, model, (y, y_lost), near, batches=batches
+    )
 
 
 @la.compiled()

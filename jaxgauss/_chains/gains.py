@@ -1,6 +1,6 @@
 """The covariance recursion, which depends on the model and the gaps but not on the readings."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,7 @@ from .._beliefs.noise import LOG_2PI
 from .chain import Chain, Link
 from .sweeps import Carry, at_once, in_turn, prefixes, shifted
 
+_MANY = 8  # readings in a step
 _RESIDUE = 16  # spacings of a variance that an exact reading may leave of it
 
 
@@ -37,14 +38,9 @@ class Spread(NamedTuple):
     size: Float[Array, " d"]  # of the terms behind the diagonal of the next prediction
 
 
-def observe(cov: Float[Array, "d d"], sensor: Link, observed: Bool[Array, " m"]) -> tuple[Array, Gain]:
-    """The update, one decorrelated reading at a time, in Joseph's form. No matrix of innovations is inverted."""
-    dtype, kept = cov.dtype, observed.astype(cov.dtype)
-    mix, rows, noise = la.diagonal_matrix(kept), kept[:, None] * sensor.matrix, jnp.where(observed, sensor.var, 1)
-    if sensor.dense and len(kept) > 1:
-        factors = la.triangle(sensor.noise * kept[:, None] * kept[None] + la.diagonal_matrix(1 - kept))
-        mix, noise = factors.inverse * kept[None], factors.pivots
-        rows = la.matmul(mix, sensor.matrix)
+def _one_by_one(cov: Array, rows: Array, mix: Array, noise: Array) -> tuple[tuple, tuple]:
+    """The covariance and the gain; and each innovation's mix of the readings, its variance and how that cancelled."""
+    dtype = cov.dtype
 
     def read(carry: tuple[Array, Array], reading: tuple[Array, Array, Array]) -> tuple[tuple[Array, Array], tuple]:
         (cov, gains), (row, own, noise) = carry, reading
@@ -63,7 +59,43 @@ def observe(cov: Float[Array, "d d"], sensor: Link, observed: Bool[Array, " m"])
         return (cov, gains + gain[:, None] * own[None]), (own, total, lax.stop_gradient(cancelled))
 
     start = cov + jnp.zeros_like(la.matmul(rows.T, rows)), jnp.zeros_like(la.matmul(cov, rows.T))
-    (cov, gains), (mix, totals, cancelled) = lax.scan(read, start, (rows, mix, noise))
+    return lax.scan(read, start, (rows, mix, noise))
+
+
+def _together(cov: Array, rows: Array, mix: Array, noise: Array, cross: Array, root: Array) -> tuple[tuple, tuple]:
+    """The same, from the root of the inverse of the innovations' covariance."""
+    white, scale = la.matmul(root.T, cross), la.diagonal(root)
+    gain, cancelled = la.matmul(root, white), la.matvec(rows * rows, la.diagonal(cov)) * scale**2
+    cov = cov - la.matmul(white.T, white)
+    cov = la.symmetrise(cov - la.matmul(gain.T, la.matmul(rows, cov) - noise[:, None] * gain))
+    return (cov, la.matmul(gain.T, mix)), (
+        la.matmul(root.T, mix) / scale[:, None],
+        scale**-2,
+        lax.stop_gradient(cancelled),
+    )
+
+
+def observe(cov: Float[Array, "d d"], sensor: Link, observed: Bool[Array, " m"]) -> tuple[Array, Gain]:
+    """The update by decorrelated readings, in Joseph's form. Many go at once, if their innovations invert well."""
+    dtype, kept = cov.dtype, observed.astype(cov.dtype)
+    mix, rows, noise = la.diagonal_matrix(kept), kept[:, None] * sensor.matrix, jnp.where(observed, sensor.var, 1)
+    if sensor.dense and len(kept) > 1:
+        factors = la.triangle(sensor.noise * kept[:, None] * kept[None] + la.diagonal_matrix(1 - kept))
+        mix, noise = factors.inverse * kept[None], factors.pivots
+        rows = la.matmul(mix, sensor.matrix)
+
+    if len(kept) < _MANY:
+        found = _one_by_one(cov, rows, mix, noise)
+    else:
+        cross = la.matmul(rows, cov)
+        total = la.symmetrise(la.matmul(cross, rows.T)) + la.diagonal_matrix(noise)
+        inverse = la.invert(total, jnp.zeros_like(noise), root=True)
+        found = lax.cond(
+            la.everywhere((noise > 0).all() & (inverse.condition <= jnp.finfo(dtype).eps ** -0.5)),
+            lambda: _together(cov, rows, mix, noise, cross, cast(Array, inverse.root)),
+            jax.checkpoint(lambda: _one_by_one(cov, rows, mix, noise)),
+        )
+    (cov, gains), (mix, totals, cancelled) = found
     log_normaliser = -0.5 * la.fold(jnp.add, kept * LOG_2PI + jnp.log(totals))
     whitener = mix * lax.rsqrt(totals)[:, None]
     return cov, Gain(gains, whitener, log_normaliser, 1 - noise / totals, la.fold(jnp.maximum, cancelled))
