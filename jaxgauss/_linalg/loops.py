@@ -64,7 +64,7 @@ def scan(step: Step, start: Any, rows: Any, reverse: bool, dim: int, units: Call
 
     parts = slice(shared), slice(shared, shared + carried), slice(shared + carried, None)
     operands = [*closed.consts, *starts, *jax.tree.leaves(rows)]
-    results = with_shortcut(plain, quick, operands) if units or dim <= SHORT else plain(*operands)
+    results = with_shortcut(plain, quick, operands, dim) if units or dim <= SHORT else plain(*operands)
     return jax.tree.structure(types).unflatten(results)
 
 

@@ -79,12 +79,12 @@ def memberwise(
     return _mark(f, args, [bool(shape) for shape in batches], rank, max(entries, dim * dim), derivatives)
 
 
-def with_shortcut(f: Body, shortcut: Shortcut, operands: Sequence[Array]) -> list[Array]:
+def with_shortcut(f: Body, shortcut: Shortcut, operands: Sequence[Array], dim: int) -> list[Array]:
     """`f(*operands)`. On a CPU, where nothing batches or differentiates it, `shortcut` gives the same values sooner.
 
     It takes the operands, with None for those that are not needed, and which results are wanted.
     """
-    return _mark(f, operands, (), 0, 1, False, shortcut)
+    return _mark(f, operands, (), 0, dim * dim if dim <= lanes.SHORT else 0, False, shortcut)
 
 
 def _mark(
@@ -123,6 +123,7 @@ def _mark(
 
 
 # `member` is one member's program and `whole` the batch's. The `mapped` operands start with `rank` batch axes.
+# With no `entries` it is never tiled.
 _tiled = Primitive("jaxgauss_memberwise")
 _tiled.multiple_results = True
 _tiled.def_impl(lambda *operands, whole, **_: jaxpr_as_fun(whole)(*operands))
@@ -234,7 +235,7 @@ def _lower(
 ) -> Any:
     run: Callable = jaxpr_as_fun(whole)
     if cpu and device_count(context) == 1:
-        if math.prod(context.avals_out[0].shape[: params["rank"]]) >= FEWEST_LANES:
+        if params["entries"] and math.prod(context.avals_out[0].shape[: params["rank"]]) >= FEWEST_LANES:
             run = partial(_run_tiles, **params)
         elif shortcut and not params["rank"]:
             run = lambda *operands: shortcut(list(operands), [True] * len(whole.out_avals))  # noqa: E731
