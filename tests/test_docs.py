@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 import jaxgauss as jg
+from jaxgauss import plot
 from jaxgauss.__main__ import main
 
 ROOT = Path(__file__).parents[1]
@@ -35,6 +36,11 @@ def test_docstrings(dtype, module):
     names = {"jax": jax, "jnp": jnp, "np": np, "jg": jg}
     result = doctest.testmod(module, extraglobs=names, optionflags=doctest.ELLIPSIS)
     assert result.attempted and not result.failed
+
+
+def test_the_reference_has_every_public_name(dtype):
+    listed = set(re.findall(r"^::: jaxgauss\.(\S+)", (ROOT / "docs/reference.md").read_text("utf-8"), re.MULTILINE))
+    assert {*jg.__all__, *(f"plot.{name}" for name in plot.__all__)} <= listed
 
 
 def test_the_demonstration_learns_the_truth(dtype, capsys):

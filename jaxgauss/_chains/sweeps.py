@@ -48,12 +48,12 @@ def prefixes(join: Callable[[Any, Any], Any], elements: Any) -> Any:
     """Every running combination of `join(earlier, later)`, in log T rounds of one compiled body."""
     count = len(jax.tree.leaves(elements)[0])
 
-    def double(turn: Array, elements: Any) -> Any:
+    def double(elements: Any, turn: Array) -> tuple[Any, None]:
         behind = jnp.arange(count, dtype=turn.dtype) - (1 << turn)
         joined = jax.vmap(join)(pick_rows(elements, jnp.maximum(behind, 0)), elements)
-        return jax.tree.map(lambda new, old: jax.vmap(jnp.where)(behind >= 0, new, old), joined, elements)
+        return jax.tree.map(lambda new, old: jax.vmap(jnp.where)(behind >= 0, new, old), joined, elements), None
 
-    return lax.fori_loop(jnp.int32(0), jnp.int32((count - 1).bit_length()), double, elements)
+    return lax.scan(double, elements, jnp.arange((count - 1).bit_length()))[0]
 
 
 def shifted(first: Any, rest: Any) -> Any:

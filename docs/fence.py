@@ -1,0 +1,12 @@
+"""Shows the docstrings' examples as code in the reference."""
+
+import re
+from typing import Any
+
+import griffe
+
+
+class Fence(griffe.Extension):
+    def on_instance(self, *, obj: griffe.Object, **_: Any) -> None:
+        if obj.docstring:
+            obj.docstring.value = re.sub(r"(?m)^>>>.*(\n.+)*", r"```pycon\n\g<0>\n```", obj.docstring.value)
