@@ -1,5 +1,7 @@
 """Tests run in float64 unless they take the `dtype` fixture, and with strict dtype and rank promotion."""
 
+import gc
+
 import jax
 import numpy as np
 import pytest
@@ -17,7 +19,7 @@ def _strict_jax(request):
         yield
 
 
-@pytest.fixture(params=[np.float32, np.float64], ids=["float32", "float64"])
+@pytest.fixture(params=[np.float32, pytest.param(np.float64, marks=pytest.mark.slow)], ids=["float32", "float64"])
 def dtype(request):
     return request.param
 
@@ -36,6 +38,8 @@ def _compiler_effort(request):
 
 @pytest.fixture(autouse=True, scope="session")
 def _compile_once(tmp_path_factory):
-    """Modules and workers share what they compile."""
+    """Modules and workers share what they compile, and trace with less overhead."""
     jax.config.update("jax_compilation_cache_dir", str(tmp_path_factory.getbasetemp().parent / "compiled"))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
+    jax.config.update("jax_traceback_in_locations_limit", 0)
+    gc.set_threshold(100_000)  # tracing makes many small objects

@@ -102,7 +102,7 @@ def lower(operation, dim, count=512):
         return [jax.export.export(both, platforms=[platform])(*shapes).mlir_module() for platform in ("cuda", "tpu")]
 
 
-@pytest.mark.parametrize("dim", [3, 20])
+@pytest.mark.parametrize("dim", [3, pytest.param(20, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", OPERATIONS)
 def test_no_callback_and_no_reduced_precision(name, dim):
     for text in lower(OPERATIONS[name], dim):

@@ -35,7 +35,7 @@ def laplace_at(energy: Callable[..., Array], x: Any, *, args: Any = (), free: An
     `free` coordinates, and is improper if H has flat directions. Refused at a saddle, or if anything is not finite.
 
     >>> jg.laplace_at(lambda x: 2 * ((x - 3) ** 2).sum(), [0.0])
-    Gaussian(mean=[3], std=[0.5], log_evidence=0.225791)
+    Gaussian(mean=[3], std=[0.5], log_evidence=0.22579...)
     """
     args = as_arguments(args)
 

@@ -81,6 +81,7 @@ def test_small_steps_far_from_the_origin_add_up(dtype):
     assert_allclose(last.mean, [1000.02, 0.02], rtol=2e-7)
 
 
+@pytest.mark.slow
 def test_derivatives_through_a_flat_start(rng):
     def last(matrix, std, y):
         sensor = jg.LinearGaussian([[1.0, 0.2]], std=std[0])

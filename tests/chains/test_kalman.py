@@ -157,7 +157,7 @@ def test_a_batch_of_series_equals_each_alone(shared, rng):
         assert_close([jax.vmap(run)(var[1:], ys[1:]).mean[6]], [run(var[7], ys[7]).mean])
 
 
-@pytest.mark.parametrize("method", ["taylor", "sigma"])
+@pytest.mark.parametrize("method", ["taylor", pytest.param("sigma", marks=pytest.mark.slow)])
 def test_a_nonlinear_chain_equals_linearize_predict_and_update(method, rng):
     pushes, ys = rng.normal(size=(5, 2)), 3 + rng.normal(size=(5, 1))
     ys[2], prior = np.nan, jg.Gaussian.from_moments([2, 1], cov=[[0.3, 0.1], [0.1, 0.2]])
@@ -209,3 +209,15 @@ def test_a_sensor_need_not_be_differentiable_where_it_read_nothing():
 
     total = 2.0**2 + 2
     assert_allclose(jax.grad(evidence)(2.0), 2 * ((3 - 5**0.5) ** 2 / total - 1) / total)
+
+
+def test_many_readings_at_once_with_gaps_and_a_step_too_sharp_for_that(rng):
+    rows, var, ys = rng.normal(size=(9, 2)), rng.uniform(0.5, 2, (4, 9)), rng.normal(size=(4, 9))
+    var[2, 0], var[2, 1], rows[1], ys[2, 1], ys[1, 3:6] = 1e-11, 1e-11, rows[0], ys[2, 0], np.nan
+    sensor = jg.per_step(jg.LinearGaussian(rows, var=var))
+    result = jg.kalman_smoother(jg.Gaussian.flat(2), jg.LinearGaussian(np.eye(2), var=1), sensor, ys)
+    states = np.eye(8).reshape(4, 2, 8)
+    steps = [(change, np.zeros(2), np.eye(2)) for change in np.diff(states, axis=0)]
+    mean, _, evidence = dense_posterior(steps + [(rows @ states[t], ys[t], np.diag(var[t])) for t in range(4)])
+    assert_allclose(result.mean.ravel(), mean, atol=1e-7)
+    assert_allclose(result.log_evidence, evidence, atol=1e-4)
