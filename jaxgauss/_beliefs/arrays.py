@@ -105,7 +105,11 @@ def require_dim(name: str, dim: int) -> None:
 
 def require_last_axis(name: str, x: Array, size: int) -> None:
     if x.shape[-1] != size:
-        hint = f" Write N separate scalars as {name}[..., None]." if size == 1 else ""
+        hint = (
+            f" Write N separate scalars as {name}[..., None], after np.asarray for a pandas Series."
+            if size == 1
+            else ""
+        )
         raise ValueError(f"{name} must have shape (..., {size}), got {x.shape}.{hint}")
 
 

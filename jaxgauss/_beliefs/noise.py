@@ -62,7 +62,8 @@ class Noise(eqx.Module):
             shapes = "(..., 1)" if size == 1 else f"(..., {size}) or (..., 1)"
             raise ValueError(
                 f"{self.kind} must be a scalar or have shape {shapes}, got {shape}. Its last "
-                f"axis is the state: write one value for each batch member as {self.kind}[..., None]."
+                f"axis is the state: write one value for each batch member as {self.kind}[..., None], after "
+                "np.asarray for a pandas Series."
             )
         return Noise(jnp.broadcast_to(value, (*shape[:-1], size)), self.kind)
 

@@ -78,7 +78,7 @@ def _run(what: str, prior: Any, transition: Model, sensor: Model, ys: Data, para
     if readings.ndim != 2 or not len(readings):
         raise ValueError(
             f"ys must have shape (T, m) with at least one row, got {readings.shape}. Write a series of scalars as "
-            "ys[:, None], and use vmap for a batch."
+            "np.asarray(ys)[:, None], and use vmap for a batch."
         )
     if max(prior.dim, readings.shape[1]) > MAX_WIDTH:
         raise ValueError(
@@ -91,7 +91,7 @@ def _run(what: str, prior: Any, transition: Model, sensor: Model, ys: Data, para
         )
         for name, rows in zip(given, (prior.dim, readings.shape[1]), strict=True)
     ]
-    found, fault = _open(prior._form, *links, readings, inputs.remainder("ys"), bool(parallel))
+    found, fault = _open(prior._form, links[0], links[1], readings, inputs.remainder("ys"), bool(parallel))
     return refuse(what, found, fault)
 
 

@@ -118,11 +118,11 @@ def _covariances_jvp(plan: Plan, primals: tuple, tangents: tuple) -> tuple:
     return jax.jvp(afresh, primals[:1], tangents[:1])
 
 
-def solve(structure: Structure, plan: Plan, blocks: Blocks, eliminated: Eliminated, x: Array) -> Float[Array, " N"]:
-    """Λ⁻¹x for one vector, with derivatives in the blocks."""
-    return lax.custom_linear_solve(
-        partial(times, structure, blocks), x[:, None], lambda _, x: substitute(plan, eliminated, x), symmetric=True
-    )[:, 0]
+def solve(structure: Structure, plan: Plan, blocks: Blocks, eliminated: Eliminated, x: Array) -> Float[Array, "N ..."]:
+    """Λ⁻¹x for a vector or for columns, with derivatives in the blocks."""
+    apply, columns = partial(times, structure, blocks), x.reshape(len(x), -1)
+    found = lax.custom_linear_solve(apply, columns, lambda _, x: substitute(plan, eliminated, x), symmetric=True)
+    return found.reshape(x.shape)
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0, 1))

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array
+from jaxtyping import Array, Float
 
 from .. import _linalg as la
 from .._beliefs.form import Form
@@ -29,17 +29,23 @@ class Elimination(NamedTuple):
     mode: joint.Mode
     evidence: Logarithm
 
-    def marginals(self, structure: Structure, plan: Plan) -> dict[int, Form]:
+    def _beliefs(self, cov: Array, part: Float[Array, "n d 3"]) -> Form:
+        (anchor, step, blur), inverse = jnp.moveaxis(part, -1, 0), la.invert(cov).matrix
+        return joint.marginal(anchor, la.matvec(inverse, step), inverse, blur, self.mode.variance_error, self.evidence)
+
+    def _means(self, structure: Structure, plan: Plan) -> Float[Array, "N 3"]:
         step = elimination.solution(structure, plan, *self[:3], self.mode.step)
+        return jnp.stack([self.mode.anchor, step, self.mode.blur], -1)
+
+    def marginals(self, structure: Structure, plan: Plan) -> dict[int, Form]:
         covs = elimination.covariances(plan, self.blocks, self.eliminated)[1]
-        parts = by_dimension(structure, jnp.stack([self.mode.anchor, self.mode.blur], -1))
+        return jax.tree.map(self._beliefs, covs, by_dimension(structure, self._means(structure, plan)))
 
-        def of(cov: Array, step: Array, part: Array) -> Form:
-            precision = la.invert(cov).matrix
-            slope = la.matvec(precision, step)
-            return joint.marginal(part[..., 0], slope, precision, part[..., 1], self.mode.variance_error, self.evidence)
-
-        return jax.tree.map(of, covs, by_dimension(structure, step), parts)
+    def together(self, structure: Structure, plan: Plan, coordinates: Array) -> Form:
+        """The marginal over some coordinates, by a solve for each."""
+        units = jax.nn.one_hot(coordinates, structure.size, dtype=self.slope.dtype).T
+        cov = la.symmetrise(elimination.solve(structure, plan, self.blocks, self.eliminated, units)[coordinates])
+        return jax.tree.map(lambda x: x[0], self._beliefs(cov[None], self._means(structure, plan)[coordinates][None]))
 
 
 def _eliminate_anyway(plan: Plan, blocks: Blocks, size: Array) -> tuple[Eliminated, Array]:

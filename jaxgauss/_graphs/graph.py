@@ -99,7 +99,13 @@ class FactorGraph(Checkable):
             raise ValueError("damping and tolerance must each be one number.")
         messages = None if start is None else start._found.messages  # pyright: ignore[reportAttributeAccessIssue]
         found, converged, steps = propagate(
-            self._structure, self._parts, messages, *options, step_limit(max_steps), bool(allow_unconverged)
+            self._structure,
+            self._parts,
+            messages,
+            options[0],
+            options[1],
+            step_limit(max_steps),
+            bool(allow_unconverged),
         )
         return _accepted("propagate", Propagated(converged, steps, found, found.weakest, self._structure, None))
 

@@ -153,7 +153,7 @@ def _bethe_volume_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
 @la.compiled(0, 6)
 def propagate(
     structure: Structure,
-    forms: list[Form],
+    forms: list,
     start: Messages | None,
     damping: Array,
     tolerance: Array,

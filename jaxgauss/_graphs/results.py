@@ -9,13 +9,15 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from .. import _linalg as la
-from .._beliefs.form import Form
+from .._beliefs.arrays import MAX_DIM
 from .._beliefs.gaussian import Gaussian, wrap
 from .._beliefs.refusal import Checkable, Fault, answer, is_traced, of_shape, refuse, remembered
 from .exact import Elimination
 from .plan import Plan
 from .propagation import Propagation
 from .structure import Structure, integers
+
+_MOST_ENTRIES = 2**27  # of the solves behind a joint belief
 
 
 class Marginals(Checkable):
@@ -34,18 +36,36 @@ class Marginals(Checkable):
         if is_traced(ids) and len(dims) == 1:
             ids = jnp.where(jnp.asarray(ids) < 0, len(structure.dims), jnp.asarray(ids))
         elif ids is not None:
-            picks = isinstance(ids, slice) or (not is_traced(ids) and np.asarray(ids).dtype == bool)
-            ids = np.arange(len(structure.dims))[ids] if picks else integers("ids", ids)
-            for stray in ids[ids >= len(structure.dims)][:1]:
-                raise ValueError(f"variable {stray} is out of range: the graph has {len(structure.dims)} variables.")
+            ids = self._variables(ids)
             dims = np.unique(structure.dims[ids]).tolist() or dims[:1]
             ids = structure.among_members(ids, dims[0])
         if len(dims) > 1:
             raise ValueError(f"these variables have dimensions {dims}. Ask belief(ids) for one dimension at a time.")
         self._refuse("belief", None, of_shape(self._found.evidence.fault))
-        forms = remembered(self, "marginals", lambda: _marginals(structure, self._plan, self._found))
+        forms = remembered(self, "marginals", lambda: _each(structure, self._plan, "marginals", self._found))
         chosen = wrap(forms[dims[0]]) if ids is None else wrap(forms[dims[0]])[..., ids]
         return refuse("belief", chosen, of_shape(chosen._form.fault))
+
+    @property
+    def mean(self) -> Float[Array, "*batch n d"]:
+        """Of every variable, if they have one dimension."""
+        return self.belief().mean
+
+    @property
+    def cov(self) -> Float[Array, "*batch n d d"]:
+        return self.belief().cov
+
+    @property
+    def std(self) -> Float[Array, "*batch n d"]:
+        return self.belief().std
+
+    def _variables(self, ids: Any) -> np.ndarray:
+        count = len(self._structure.dims)
+        picks = isinstance(ids, slice) or (not is_traced(ids) and np.asarray(ids).dtype == bool)
+        ids = np.arange(count)[ids] if picks else integers("ids", ids)
+        for stray in ids[ids >= count][:1]:
+            raise ValueError(f"variable {stray} is out of range: the graph has {count} variables.")
+        return ids
 
     def _refuse(self, what: str, value: Any, fault: Array) -> Any:
         def culprit(index: tuple[int, ...]) -> str:
@@ -87,6 +107,18 @@ class Solved(Marginals):
         """The log of the integral of the product of all factors."""
         return self._log_evidence("log_evidence")
 
+    def joint(self, ids: Any) -> Gaussian:
+        """One belief over the concatenation of some distinct variables, with their correlations. `ids` is static."""
+        structure, ids = self._structure, self._variables(ids).ravel()
+        size = int(structure.dims[ids].sum())
+        if len(set(ids.tolist())) < len(ids) or not 0 < size <= min(MAX_DIM, _MOST_ENTRIES // structure.size):
+            most = min(MAX_DIM, _MOST_ENTRIES // structure.size)
+            raise ValueError(f"joint takes distinct variables with 1 to {most} coordinates in all, got {ids}.")
+        self._refuse("joint", None, of_shape(self._found.evidence.fault))
+        coordinates = np.concatenate([structure.coordinates(v, int(structure.dims[v])) for v in ids])
+        form = _each(structure, self._plan, "together", self._found, coordinates)
+        return wrap(refuse("joint", form, of_shape(form.fault)))
+
     @property
     def last(self) -> Array:
         """Where the search ended, as an `x0` for the next. It is never refused, and has no gradient."""
@@ -109,10 +141,12 @@ class Propagated(Marginals):
         return -self._log_evidence("bethe_free_energy")
 
 
-@la.compiled(0, 1)
-def _marginals(structure: Structure, plan: Any, found: Elimination | Propagation) -> dict[int, Form]:
-    def one(found: Elimination | Propagation) -> dict[int, Form]:
-        return found.marginals(structure, plan)
+@la.compiled(0, 1, 2)
+def _each(structure: Structure, plan: Any, method: str, found: Elimination | Propagation, *args: Any) -> Any:
+    """A method's result for each member of a batch of graphs."""
+
+    def one(found: Elimination | Propagation) -> Any:
+        return getattr(found, method)(structure, plan, *args)
 
     for _ in found.evidence.value.shape:
         one = jax.vmap(one)

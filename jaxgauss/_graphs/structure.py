@@ -15,7 +15,9 @@ from .._beliefs.refusal import is_traced
 def integers(name: str, given: Any) -> np.ndarray:
     """A host array of whole numbers."""
     if is_traced(given):
-        raise TypeError(f"{name} must be static, not traced. Pass a list or a NumPy array, and not through jit.")
+        raise TypeError(
+            f"{name} must be static, not traced. Close over a list or a NumPy array: jit and fit trace arguments."
+        )
     try:
         array = np.asarray(given)
         array = np.asarray(array.tolist()) if array.dtype == object else array

@@ -172,7 +172,7 @@ def _open(x0: Any, args: Any, free: Any, prior: Gaussian | None, **data: Data) -
     return args, start_at("x0", x0, inputs, free), inputs
 
 
-def step_limit(max_steps: int) -> np.int32:
+def step_limit(max_steps: int) -> Any:
     if is_traced(max_steps):
         raise TypeError("max_steps must be static, not traced. Pass a Python integer.")
     if operator.index(max_steps) < 0:

@@ -49,6 +49,9 @@ class FitResult(Checkable):
     steps: Int[Array, ""]
     _status: Int[Array, ""] = eqx.field(repr=False)
 
+    def __repr__(self) -> str:
+        return f"FitResult(params={self.params}, loss={self.loss}, converged={self.converged}, steps={self.steps})"
+
     def _check(self, proper: bool) -> None:
         for index in jnp.argwhere(~jnp.atleast_1d(self.converged))[:1].tolist():
             place = f" at batch index {index}" if self.converged.ndim else ""

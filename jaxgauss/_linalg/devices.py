@@ -47,7 +47,7 @@ def _on_auto_axes(f: Callable[[Any], Any], data: Any) -> Any:
 
     def like_the_batch(x: Any) -> Any:
         """A batch axis is known by its length. A wrong guess would move data, and change no value."""
-        spec, used = [None] * np.ndim(x), set()
+        spec, used = cast(list[Any], [None] * np.ndim(x)), set()
         for position, length, axes in sorted(split, key=str):
             names = set(axes if isinstance(axes, tuple) else [axes])
             places = [i for i, size in enumerate(np.shape(x)) if size == length and spec[i] is None]

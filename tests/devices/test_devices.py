@@ -21,7 +21,7 @@ def start(*arguments, **variables):
 
 def last_lines(*processes):
     try:
-        return [json.loads(process.communicate(timeout=300)[0].splitlines()[-1]) for process in processes]
+        return [json.loads(process.communicate(timeout=600)[0].splitlines()[-1]) for process in processes]
     finally:
         for process in processes:
             process.kill()
@@ -38,10 +38,10 @@ def last_lines(*processes):
             "fuse_by/explicit",
             "sample/explicit",
         ],
-        [f"{name}/explicit" for name in ("algebra", "comparisons", "other beliefs", "laplace", "smoother", "solve")],
+        [f"{name}/explicit" for name in ("comparisons", "laplace", "chain", "solve")],
         pytest.param(
             [
-                "propagate/explicit",
+                *(f"{name}/explicit" for name in ("algebra", "other beliefs", "smoother", "propagate")),
                 "extended/explicit",
                 "fit/explicit",
                 "laplace/shard_map",

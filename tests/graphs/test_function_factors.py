@@ -122,5 +122,5 @@ def test_the_plaza_robot_learns_its_range_sensor_without_ground_truth():
     std, line = jnp.array([1, 0.05, 0.01]), jnp.array([1.0, 0.0])
     untuned = solve((std, line))
     assert abs(rmse(untuned) - 3.09) < 0.01
-    learned = jg.fit(lambda params: -solve(params, untuned.last).log_evidence, (jg.Positive(std), line))
+    learned = jg.fit(lambda params: -solve(params, untuned.last).log_evidence, (jg.Positive(std), line), rtol=1e-6)
     assert learned.converged and rmse(solve(learned.params)) < 0.35

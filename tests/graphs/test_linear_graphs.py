@@ -56,6 +56,10 @@ def test_loops_a_star_and_a_lone_variable_in_mixed_dimensions_and_units(rng, dty
     result, tolerance = graph.solve(), 1e-3 if dtype == np.float32 else 1e-9
     assert result.exact and result.log_evidence.dtype == dtype
     assert_marginals(result, dims, mean, cov, tolerance)
+    both, where = result.joint([3, 0]), [7, 8, 9, 0, 1]
+    std = np.sqrt(np.diag(cov))[where]
+    assert_allclose((np.asarray(both.mean) - mean[where]) / std, 0, atol=tolerance)
+    assert_allclose((np.asarray(both.cov) - cov[np.ix_(where, where)]) / np.outer(std, std), 0, atol=tolerance)
     assert_allclose([result.log_evidence, result.belief(7).log_evidence], evidence, atol=10 * tolerance)
 
 
