@@ -68,7 +68,8 @@ def test_hard_case(name, dtype):
 
 
 @pytest.mark.parametrize("dtype", [np.float32])
-@pytest.mark.parametrize("gap, var", [(150, 1), pytest.param(0, 1e-9, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("gap, var", [(150, 1), (0, 1e-9)])
 def test_smoothed_variances_survive_a_long_gap_or_a_sharp_sensor_far_from_the_origin(dtype, rng, gap, var):
     def smooth(ys):
         move = jg.LinearGaussian([[1, 1], [0, 1]], cov=[[1 / 3, 0.5], [0.5, 1]])

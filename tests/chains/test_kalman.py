@@ -185,7 +185,7 @@ def test_a_nonlinear_chain_equals_linearize_predict_and_update(method, rng):
 @pytest.mark.parametrize(
     ("changed", "error", "text"),
     [
-        ({"ys": [1, 2, 3]}, ValueError, r"ys\[:, None\]"),
+        ({"ys": [1, 2, 3]}, ValueError, r"\(ys\)\[:, None\]"),
         ({"ys": [[1, 2]]}, ValueError, "sensor's matrix"),
         ({"ys": [[np.inf]]}, jg.BeliefError, "infinite"),
         ({"prior": lambda: jg.Gaussian.flat(1, 2)}, ValueError, "vmap"),

@@ -87,7 +87,8 @@ def test_gtsam_on_a_pose_graph():
         assert_allclose(turn.T @ cov @ turn, marginals.marginalCovariance(i), atol=2e-3 * cov.max())
 
 
-def test_the_plaza_robot_learns_its_range_sensor_without_ground_truth():
+@pytest.mark.parametrize("learn", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_the_plaza_robot_and_learning_its_range_sensor_without_ground_truth(learn):
     data = loadmat(gtsam.findExampleDataFile("Plaza2_.mat"))
     odometry, truth, ranges, beacons = data["DR"], data["GT"], data["TD"], {row[0]: row[1:] for row in data["TL"]}
     poses, first = np.unique(np.searchsorted(odometry[:, 0], ranges[:, 0]) + 1, return_index=True)
@@ -122,5 +123,6 @@ def test_the_plaza_robot_learns_its_range_sensor_without_ground_truth():
     std, line = jnp.array([1, 0.05, 0.01]), jnp.array([1.0, 0.0])
     untuned = solve((std, line))
     assert abs(rmse(untuned) - 3.09) < 0.01
-    learned = jg.fit(lambda params: -solve(params, untuned.last).log_evidence, (jg.Positive(std), line), rtol=1e-6)
-    assert learned.converged and rmse(solve(learned.params)) < 0.35
+    if learn:
+        learned = jg.fit(lambda params: -solve(params, untuned.last).log_evidence, (jg.Positive(std), line), rtol=1e-6)
+        assert learned.converged and rmse(solve(learned.params)) < 0.35
