@@ -117,6 +117,13 @@ def test_fusion_has_no_loop_on_an_accelerator(dim):
         assert "stablehlo.while" not in text
 
 
+@pytest.mark.parametrize("name", ["laplace laplace_at", "measurement fuse", "update"])
+def test_no_loop_runs_over_the_batch_on_an_accelerator(name):
+    few, many = (lower(OPERATIONS[name], 3, count)[0] for count in (512, 65536))
+    assert few.count("stablehlo.while") == many.count("stablehlo.while")
+    assert not re.search(r"dynamic_slice.*\(tensor<65536x.*-> tensor<(?!65536x)", many)
+
+
 def test_no_public_name_is_left_out():
     methods = {name for cls in (jg.Gaussian, jg.LinearGaussian) for name in vars(cls) if not name.startswith("_")}
     assert methods | set(jg.__all__) <= NOT_LOWERED | set(" ".join(OPERATIONS).split())

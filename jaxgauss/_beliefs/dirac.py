@@ -16,7 +16,7 @@ from .form import Form, rescale
 from .gaussian import Gaussian, wrap
 from .indexing import coordinates, pick
 from .linear import LinearGaussian
-from .readout import Logarithm, step_to, value_at
+from .readout import Logarithm, judged, step_to, value_at
 from .refusal import Fault, answer, flag, of_shape, refuse, worst
 
 _SAME = 2  # spacings within which two points agree
@@ -70,7 +70,7 @@ class Dirac(Belief):
     @property
     def log_evidence(self) -> Float[Array, "*batch"]:
         """The log of the scale."""
-        return refuse("log_evidence", *Logarithm(self._form.scale, self._form.error, self._form.fault).judged())
+        return refuse("log_evidence", *judged(Logarithm(self._form.scale, self._form.error, self._form.fault)))
 
     def sample(self, key: Array, shape: int | Sequence[int] = ()) -> Float[Array, "..."]:
         """Copies of the point."""

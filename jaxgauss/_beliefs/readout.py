@@ -84,6 +84,9 @@ class Logarithm(NamedTuple):
         return answer(self.value, self.fault, flag(~sound, Fault.ROUNDED_SCALE, self.value.dtype))
 
 
+judged = la.compiled()(Logarithm.judged)
+
+
 def log_volume(inverse: la.Inverse, dim: int | Array) -> Float[Array, "*batch"]:
     """log ∫ exp(gᵀu − ½ uᵀΛu) du."""
     return 0.5 * (inverse.quadratic - inverse.logdet + dim * LOG_2PI)

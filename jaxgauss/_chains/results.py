@@ -12,7 +12,7 @@ from .. import _linalg as la
 from .._beliefs.arrays import static_shape
 from .._beliefs.form import Form
 from .._beliefs.gaussian import Gaussian, wrap
-from .._beliefs.readout import Logarithm
+from .._beliefs.readout import Logarithm, judged
 from .._beliefs.refusal import Checkable, of_shape, poison, refuse, remembered, worst
 from . import answers
 from .chain import Chain
@@ -34,7 +34,7 @@ class Filtered(Checkable):
     @property
     def log_evidence(self) -> Float[Array, "*batch"]:
         """log p(ys), times the prior's own scale. Refused if the readings leave part of a flat prior flat."""
-        return refuse("log_evidence", *_judged(self._evidence))
+        return refuse("log_evidence", *judged(self._evidence))
 
     @property
     def mean(self) -> Float[Array, "*batch T d"]:
@@ -134,6 +134,3 @@ def _sample(chain: Chain, key: Array, shape: tuple[int, ...]) -> tuple[Array, Ar
     for _ in batch:
         one = jax.vmap(one, out_axes=(len(shape), 0))
     return one(chain, jax.random.split(key, batch) if batch else key)
-
-
-_judged = la.compiled()(Logarithm.judged)
