@@ -186,7 +186,8 @@ def propagate(
     equations = Equations(
         [form.precision for form in forms], guess, covs, jnp.int32(_long_enough(structure)), structure
     )
-    checking = replace(equations, max_steps=jnp.where(settled & ~improper.any(), equations.max_steps, 0))
+    rounds = jnp.where(settled & ~improper.any(), equations.max_steps, 0)
+    checking = lax.stop_gradient(replace(equations, max_steps=rounds))
     mode = joint.find_mode(structure, forms, guess, 2 * size, checking.roughly)  # clearing residues rounds again
     weak = worst(joint.weakness(mode), flag(improper.any(), Fault.UNDER_CONSTRAINED, size.dtype))
     converged = settled & (mode.solved | structure.is_forest | (weak != 0))
