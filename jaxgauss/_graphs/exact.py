@@ -12,7 +12,7 @@ from .. import _linalg as la
 from .._beliefs.form import Form
 from .._beliefs.noise import LOG_2PI
 from .._beliefs.readout import Logarithm
-from .._beliefs.refusal import Fault, flag, of_shape, worst
+from .._beliefs.refusal import Fault, flag, worst
 from . import elimination, joint
 from .elimination import Eliminated
 from .plan import Plan
@@ -28,6 +28,10 @@ class Elimination(NamedTuple):
     eliminated: Eliminated
     mode: joint.Mode
     evidence: Logarithm
+
+    @property
+    def weakest(self) -> Array:
+        return self.mode.weakest
 
     def _beliefs(self, cov: Array, part: Float[Array, "n d 3"]) -> Form:
         (anchor, step, blur), inverse = jnp.moveaxis(part, -1, 0), la.invert(cov).matrix
@@ -74,7 +78,7 @@ def infer(structure: Structure, plan: Plan, forms: list[Form], fault: Array) -> 
     forms = joint.about(structure, forms, mode.anchor)
     slope = collect(structure, [form.slope for form in forms])
     volume = elimination.log_volume(structure, plan, blocks, slope, eliminated, mode.step) + 0.5 * len(size) * LOG_2PI
-    given = lax.stop_gradient(worst(*(of_shape(form.fault).max() for form in forms)))
+    given = joint.input_fault(forms)
     weak = worst(joint.weakness(mode), flag(~definite, Fault.UNDER_CONSTRAINED, size.dtype))
     fault = jnp.where(given != 0, given, jnp.where(weak != 0, weak, fault))
     return Elimination(blocks, slope, eliminated, mode, joint.evidence(forms, volume, mode, fault))

@@ -107,7 +107,7 @@ class FactorGraph(Checkable):
             step_limit(max_steps),
             bool(allow_unconverged),
         )
-        return _accepted("propagate", Propagated(converged, steps, found, found.weakest, self._structure, None))
+        return _accepted("propagate", Propagated(converged, steps, found, self._structure, None))
 
     def linearize(self, x: Data) -> "FactorGraph":
         """The graph with each function factor replaced by its Gauss-Newton expansion at `x`, shaped like an `x0`."""
@@ -181,4 +181,4 @@ def _solve(
         last, converged, steps = None, of_shape(found.evidence.fault) == 0, jnp.int32(0)
     else:
         found, last, converged, steps = infer_at_mode(Sparse(parts, structure, plan), start, max_steps, lenient)
-    return Solved(converged, steps, found, found.mode.weakest, structure, plan, last)
+    return Solved(converged, steps, found, structure, plan, last)

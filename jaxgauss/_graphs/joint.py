@@ -37,6 +37,11 @@ def total(parts: list[Array]) -> Float[Array, ""]:
     return la.pairwise_sum(jnp.concatenate([part.ravel() for part in parts]), 0)
 
 
+def input_fault(parts: list) -> Float[Array, ""]:
+    """The worst fault of any factor that bears on more than its scale."""
+    return lax.stop_gradient(worst(*(of_shape(part.fault).max() for part in parts)))
+
+
 def first_guess(structure: Structure, forms: list[Form]) -> tuple[Vector, Vector]:
     """The anchors' average weighted by D, and D, with 1 for a coordinate that nothing sees."""
     parts = [jnp.stack([form.rounding.curvature, form.rounding.curvature * form.anchor], -1) for form in forms]

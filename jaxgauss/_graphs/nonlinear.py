@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Int
 from .. import _linalg as la
 from .._beliefs.form import Form, move
 from .._beliefs.readout import MEAN_TOLERANCE
-from .._beliefs.refusal import Fault, of_shape, worst
+from .._beliefs.refusal import Fault, worst
 from .._laplace.functions import Function
 from .._laplace.losses import Observations
 from .._laplace.problems import LeastSquares
@@ -109,7 +109,7 @@ def infer_at_mode(
     newton = solve(gradient)
     x = jnp.where((code == 0) & definite & ((gradient * newton).sum() <= MEAN_TOLERANCE**2), x - newton, x)
     code = jnp.where((code == 0) & ~definite, jnp.int32(Fault.CURVATURE), code).astype(x.dtype)
-    given = worst(*(of_shape(part.fault).max() for part in still.parts))
+    given = joint.input_fault(still.parts)
     unusable = worst(given, jnp.where(code == int(Fault.BAD_START), code, 0))
     forms = apart(lambda p: linearised(p.structure, p.parts, at_root(p, x)), problem, unusable)
     found = infer(problem.structure, problem.plan, forms, 0 * code if lenient else code)

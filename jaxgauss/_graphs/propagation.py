@@ -15,7 +15,7 @@ from .._beliefs import readout
 from .._beliefs.compare import separation
 from .._beliefs.form import Form
 from .._beliefs.readout import Logarithm
-from .._beliefs.refusal import Fault, flag, of_shape, worst
+from .._beliefs.refusal import Fault, flag, worst
 from .._laplace.upgrade import at_root
 from . import joint
 from .conjugate import Equations
@@ -162,7 +162,7 @@ def propagate(
 ) -> tuple[Propagation, Array, Array]:
     """The result, whether it converged, and the sweeps taken."""
     (anchor, size), all_edges = joint.first_guess(structure, forms), edges_of(structure)
-    given = lax.stop_gradient(worst(*(of_shape(form.fault).max() for form in forms)))
+    given = joint.input_fault(forms)
     given = worst(given, flag(~((damping >= 0) & (damping < 1)), Fault.BAD_DAMPING, size.dtype))
     sound = [form._replace(fault=jnp.zeros_like(form.fault)) for form in forms]
     network = Network(joint.about(structure, sound, anchor), structure)

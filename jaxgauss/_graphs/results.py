@@ -26,7 +26,6 @@ class Marginals(Checkable):
     converged: Bool[Array, "*batch"]
     steps: Int[Array, "*batch"]
     _found: Elimination | Propagation
-    _weakest: Int[Array, "*batch"]
     _structure: Structure = eqx.field(static=True)
     _plan: Plan | None = eqx.field(static=True)
 
@@ -71,7 +70,7 @@ class Marginals(Checkable):
         def culprit(index: tuple[int, ...]) -> str:
             if fault[index] != int(Fault.UNDER_CONSTRAINED):
                 return ""
-            return f" for variable {np.searchsorted(self._structure.offsets, self._weakest[index], 'right') - 1}"
+            return f" for variable {np.searchsorted(self._structure.offsets, self._found.weakest[index], 'right') - 1}"
 
         return refuse(what, value, fault, culprit)
 
@@ -110,9 +109,8 @@ class Solved(Marginals):
     def joint(self, ids: Any) -> Gaussian:
         """One belief over the concatenation of some distinct variables, with their correlations. `ids` is static."""
         structure, ids = self._structure, self._variables(ids).ravel()
-        size = int(structure.dims[ids].sum())
-        if len(set(ids.tolist())) < len(ids) or not 0 < size <= min(MAX_DIM, _MOST_ENTRIES // structure.size):
-            most = min(MAX_DIM, _MOST_ENTRIES // structure.size)
+        size, most = int(structure.dims[ids].sum()), min(MAX_DIM, _MOST_ENTRIES // structure.size)
+        if len(set(ids.tolist())) < len(ids) or not 0 < size <= most:
             raise ValueError(f"joint takes distinct variables with 1 to {most} coordinates in all, got {ids}.")
         self._refuse("joint", None, of_shape(self._found.evidence.fault))
         coordinates = np.concatenate([structure.coordinates(v, int(structure.dims[v])) for v in ids])
