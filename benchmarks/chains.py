@@ -67,15 +67,28 @@ def cuthbert(smooth, matrix, sensor, q, r, ys):
 
 
 def against(peer, job, dim, batch, steps, scale):
+    """In the `gaps` job a fifth of our readings are missing. The peers take no gaps, so they get them all."""
     sizes = ((int(batch * scale),), steps) if batch else ((), int(steps * scale))
     matrix, sensor, q, r, ys = simulate(dim, *sizes)
     shared = job == "shared"
 
     def side(run):
-        f = partial(run, job == "smoother", matrix, sensor)
-        f = jax.vmap(f, (None, None, 0) if shared else 0) if batch else f
-        return f if job == "smoother" else jax.value_and_grad(lambda *x: f(*x).sum(), (0, 1))
+        def f(*args):
+            if run is ours or dim <= 16:
+                return run(job == "smoother", matrix, sensor, *args)
+            with jax.enable_x64(True):
+                return run(job == "smoother", *(x.astype(float) for x in (matrix, sensor, *args)))
 
+        f = jax.vmap(f, (None, None, 0) if shared else 0) if batch else f
+        f = f if job == "smoother" else jax.value_and_grad(lambda *x, f=f: f(*x).sum(), (0, 1))
+        return f if run is ours or dim <= 16 else jax.enable_x64(True)(f)
+
+    if job == "gaps":
+        missing = np.random.default_rng(1).random(ys.shape) < 0.2
+        gapped, whole = side(ours), side(peer)
+        return Case(
+            lambda q, r, ys: (gapped(q, r, jnp.where(missing, jnp.nan, ys)),), whole, (q, r, ys), tolerance=np.inf
+        )
     return Case(side(ours), side(peer), (q[0], r[0], ys) if shared else (q, r, ys), tolerance=5e-3)
 
 
@@ -98,13 +111,17 @@ def length(steps, scale):
 
 
 SHAPES = {"long": (0, 20_000), "many": (1000, 100)}
-JOBS = {"grad": {1: 10, 2: 10, 4: 10, 9: 4, 32: 2}, "smoother": {2: 3, 4: 3, 9: 3}}
+TARGETS = {
+    ("grad", "long"): {1: 20, 2: 20, 4: 20, 9: 8, 24: 2},
+    ("gaps", "long"): {4: 20, 9: 8, 24: 2},
+    ("grad", "many"): {1: 10, 2: 10, 4: 10, 9: 4, 24: 1.5},
+    **{("smoother", shape): {2: 3, 4: 3, 9: 3} for shape in SHAPES},
+}
 ROWS = [
     *(
         Row(f"{job} {shape} d={dim} {peer.__name__}", partial(against, peer, job, dim, *SHAPES[shape]), target, False)
         for peer in (dynamax, cuthbert)
-        for job, targets in JOBS.items()
-        for shape in SHAPES
+        for (job, shape), targets in TARGETS.items()
         for dim, target in targets.items()
     ),
     Row("grad shared d=4 dynamax", partial(against, dynamax, "shared", 4, 1000, 100), default=False),

@@ -78,6 +78,6 @@ def gradient(name, scale):
 
 NAMES = ("ranges", "ranges 3D", "decay", "peak")
 ROWS = [
-    *(Row(f"fits {name}", partial(fits, name), 5, default=False) for name in NAMES),
+    *(Row(f"fits {name}", partial(fits, name), 10, default=False) for name in NAMES),
     *(Row(f"fits grad {name}", partial(gradient, name), 0.5) for name in NAMES),
 ]

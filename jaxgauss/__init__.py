@@ -21,11 +21,11 @@ from ._beliefs import (
     stack,
     where,
 )
-from ._chains import NonlinearGaussian, kalman_filter, kalman_smoother, per_step
 from ._core import BeliefError, check
-from ._graphs import Factor, FactorGraph
+from ._graphs import Factor, FactorGraph, PropagateResult, SolveResult
+from ._kalman import FilterResult, NonlinearGaussian, SmootherResult, kalman_filter, kalman_smoother, per_step
 from ._kernels import working_precision
-from ._laplace import laplace, laplace_at, laplace_least_squares, laplace_root, linearize
+from ._laplace import LaplaceResult, laplace, laplace_at, laplace_least_squares, laplace_root, linearize
 from ._learning import Positive, PositiveDefinite, calibrate, fit
 
 __all__ = [
@@ -33,13 +33,18 @@ __all__ = [
     "Dirac",
     "Factor",
     "FactorGraph",
+    "FilterResult",
     "Gaussian",
+    "LaplaceResult",
     "LinearGaussian",
     "Mixture",
     "NonlinearGaussian",
     "Positive",
     "PositiveDefinite",
+    "PropagateResult",
     "Samples",
+    "SmootherResult",
+    "SolveResult",
     "calibrate",
     "check",
     "concatenate",

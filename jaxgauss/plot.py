@@ -13,7 +13,7 @@ from matplotlib.collections import PolyCollection
 from scipy.stats import norm
 
 from ._beliefs import Dirac, Gaussian, Mixture, Samples, coordinates
-from ._chains import Filtered
+from ._kalman import FilterResult
 from ._learning import Calibration
 
 __all__ = ["calibration", "density", "ellipses", "track"]
@@ -130,13 +130,13 @@ def calibration(
 
 
 def track(
-    result: Filtered, ax: Axes | None = None, *, index: int = 0, times: Any = None, prob: float = 0.95, **style: Any
+    result: FilterResult, ax: Axes | None = None, *, index: int = 0, times: Any = None, prob: float = 0.95, **style: Any
 ) -> Axes:
     """Coordinate `index` of a filtered or smoothed state against time, in a band that holds `prob`.
 
     `times` has one entry for each step, and may be dates. Steps that are improper are left blank.
     """
-    if not isinstance(result, Filtered):
+    if not isinstance(result, FilterResult):
         raise TypeError(f"result must come from kalman_filter or kalman_smoother, got {type(result).__name__}.")
     mean, std = np.asarray(result.mean, float), np.asarray(result.std, float)
     chosen, times = coordinates(index, mean.shape[-1]), np.arange(len(mean)) if times is None else np.asarray(times)

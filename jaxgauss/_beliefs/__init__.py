@@ -15,6 +15,7 @@ from .gaussian import Gaussian, wrap
 from .linear import LinearGaussian
 from .mixture import Mixture
 from .noise import LOG_2PI, Noise, named_noise
+from .observe import towards_mode
 from .operation import Scalars, Vectors, apply, closed, opened
 from .predict import predict
 from .readout import Logarithm
@@ -22,7 +23,7 @@ from .reduction import moment_match, reduce_mixture
 from .rounding import MEAN_TOLERANCE, SCALE_TOLERANCE, VARIANCE_TOLERANCE, Rounding, within
 from .samples import Samples
 from .saving import load, save
-from .stored import Stored, form_in, stored_from
+from .stored import Stored
 from .values import observation, semidefinite
 
 __all__ = [
@@ -55,7 +56,6 @@ __all__ = [
     "damp",
     "distance",
     "error_at",
-    "form_in",
     "fresh",
     "fuse",
     "fuse_by",
@@ -81,8 +81,8 @@ __all__ = [
     "semidefinite",
     "separation",
     "stack",
-    "stored_from",
     "stored_of",
+    "towards_mode",
     "where",
     "within",
     "wrap",

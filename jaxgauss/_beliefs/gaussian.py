@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -9,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
+from .. import _kernels as la
 from .._core import Data, Inputs, is_traced, of_shape, refuse, require_dim, require_last_axis, static_shape, worst
 from . import blocks, construct, readout
 from .belief import Belief, at_points, drawn, joint_dtype, read, require_model
@@ -96,7 +98,10 @@ class Gaussian(Belief):
         if dtype not in (jnp.float32, jnp.float64):
             raise TypeError(f"dtype must be float32 or float64, got {dtype}.")
         require_dim("dim", dim := operator.index(dim))
-        return wrap(apply(construct.constant, dtype, dim, value=Scalars(np.zeros(static_shape(batch_shape), dtype))))
+        if batch_shape := static_shape(batch_shape):
+            return wrap(apply(construct.constant, dtype, dim, value=Scalars(np.zeros(batch_shape, dtype))))
+        # One flat belief stays concrete under jit, so that a chain can see that it needs the diffuse start.
+        return wrap(_flat(dim, dtype, la.working_dtype(dtype)))
 
     @property
     def info(self) -> Float[Array, "*batch d"]:
@@ -319,6 +324,12 @@ class Gaussian(Belief):
                 shown = {f"improper, dim={self.dim}, info": self.info, "precision": self.precision}
             texts = (f"{label}={_brief(value)}" for label, value in shown.items())
             return f"Gaussian({', '.join(texts)})"
+
+
+@lru_cache(maxsize=64)
+def _flat(dim: int, dtype: np.dtype, _working: np.dtype) -> Stored:
+    types = jax.eval_shape(lambda: apply(construct.constant, dtype, dim, value=Scalars(np.zeros((), dtype))))
+    return jax.tree.map(lambda t: la.on_device(np.zeros(t.shape, t.dtype)), types)
 
 
 def _brief(x: Array) -> str:

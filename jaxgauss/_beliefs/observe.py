@@ -61,7 +61,7 @@ class Reading(NamedTuple):
         return form._replace(rounding=rounding.adding(scale=error))
 
 
-def _towards_mode(anchor: Array, gradient: Array, precision: Array) -> Array:
+def towards_mode(anchor: Array, gradient: Array, precision: Array) -> Array:
     """A Newton step, slightly damped so that flat directions stay put. Any anchor gives the same function."""
     anchor, gradient, precision = lax.stop_gradient((anchor, gradient, precision))
     entries = la.diagonal(precision)
@@ -74,7 +74,7 @@ def likelihood(model: Linear, y: Array, near: Array | None = None, anchor: Array
     reading = Reading.of(model, y)
     near, fault = finite(reading.mean.about if near is None else near)
     if anchor is None:
-        anchor = _towards_mode(near, reading.about(near).gradient, reading.precision)
+        anchor = towards_mode(near, reading.about(near).gradient, reading.precision)
     form = reading.about(anchor)
     return form._replace(fault=worst(form.fault, fault))
 
@@ -95,7 +95,7 @@ def _near_posterior(prior: Form, reading: Reading) -> Array:
     near = reading.weight.log_normaliser - there.scale <= spacing(reading.y) ** -0.2 + len(reading.y)
 
     def moved() -> Array:
-        mode = _towards_mode(there.anchor, prior.gradient + there.gradient, prior.precision + there.precision)
+        mode = towards_mode(there.anchor, prior.gradient + there.gradient, prior.precision + there.precision)
         return jnp.where(near, there.anchor, mode)
 
     return lax.cond(la.everywhere(near), lambda: there.anchor, moved)

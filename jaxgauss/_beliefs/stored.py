@@ -90,16 +90,3 @@ def load(stored: Stored, working: Any) -> Form:
     slip = 0.5 * eps * form.anchor
     rounding = form.rounding.shifted(la.dot(form.weights * slip, slip)).adding(scale=0.5 * eps * jnp.abs(form.scale))
     return form._replace(rounding=rounding)
-
-
-@la.compiled_wide(1)
-def form_in(stored: Stored, dtype: np.dtype) -> Form:
-    """The form in a program's own dtype, for the searches that work beside a user's function."""
-    return la.wide(lambda stored: convert(load(stored, la.working_dtype(dtype)), dtype), stored)
-
-
-@la.compiled_wide()
-def stored_from(form: Form) -> Stored:
-    """The way back: a form in a program's own dtype as the leaves of a belief."""
-    dtype = form.scale.dtype
-    return la.wide(lambda form: store(convert(form, la.working_dtype(dtype)), dtype), form)

@@ -79,8 +79,8 @@ def as_meant(matrix: Float[Array, "*batch d d"], arrival: Arrival, lenient: bool
     return matrix - la.mirrored(jnp.where(rank.flat[..., None, None], rank.remainder, 0)), rank.flat
 
 
-def semidefinite(matrix: Float[Array, "*batch d d"]) -> Bool[Array, "*batch"]:
-    """Whether a symmetric matrix is positive semidefinite, but for what the rounding of its dtype explains."""
-    entries, arrival = la.diagonal(matrix), Arrival.of(matrix.dtype, matrix.dtype)
+def semidefinite(matrix: Float[Array, "*batch d d"], dtype: Any) -> Bool[Array, "*batch"]:
+    """Whether a symmetric matrix is positive semidefinite, but for what rounding in `dtype` explains."""
+    entries, arrival = la.diagonal(matrix), Arrival.of(dtype, dtype)
     slack = jnp.where(entries == 0, arrival.least, entries * arrival.slack)
     return la.invert(matrix + la.diagonal_matrix(slack)).condition < jnp.inf

@@ -16,6 +16,7 @@ from .errors import (
     worst,
 )
 from .functions import Function, as_arguments, as_leaf, float_dtypes, is_data
+from .implicit import with_implicit_derivative
 from .inputs import (
     MAX_DIM,
     Data,
@@ -56,6 +57,7 @@ __all__ = [
     "require_dim",
     "require_last_axis",
     "static_shape",
+    "with_implicit_derivative",
     "without_overflow",
     "worst",
 ]

@@ -96,6 +96,8 @@ def refuse(what: str, value: T, fault: Float[Array, "*batch"], detail: Callable[
 
 def remembered(result: Any, key: Any, compute: Callable[[], T]) -> T:
     """An answer that a result computes when it is first asked. It may be traced, so it is kept only for that trace."""
+    if la.tracing() and not is_traced(result):  # it will outlive the trace
+        return compute()
     known, trace = vars(result).setdefault("_known", {}), get_opaque_trace_state()
     if key not in known or known[key][0] != trace:
         known[key] = trace, compute()

@@ -55,24 +55,49 @@ def float_dtypes(tree: Any) -> list[np.dtype]:
     return arrays + [dtype for node in nodes for dtype in getattr(node, "_dtypes", ())]
 
 
+_RULES = ("jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd", "out_trees")  # of custom derivatives, made anew by every trace
+
+
+def _text(node: Any) -> Any:
+    """A jaxpr, or a parameter of an operation, in a form that compares by content."""
+    if isinstance(node, tuple | list):
+        return [_text(part) for part in node]
+    if not hasattr(node, "eqns"):
+        return (node.dtype, node.shape, node.tobytes()) if isinstance(node, np.ndarray) else node
+    jaxpr, numbers = getattr(node, "jaxpr", node), {}
+
+    def names(variables: Any) -> list:
+        return [
+            (v.aval, np.asarray(v.val).tobytes() if isinstance(v, Literal) else numbers.setdefault(v, len(numbers)))
+            for v in variables
+        ]
+
+    def params(equation: Any) -> dict:
+        custom = equation.primitive.name.startswith("custom_")
+        return {name: _text(x) for name, x in equation.params.items() if not (custom and name in _RULES)}
+
+    consts = [id(x) if isinstance(x, jax.Array) else _text(np.asarray(x)) for x in getattr(node, "consts", ())]
+    text = [consts, names(jaxpr.constvars), names(jaxpr.invars)]
+    return (
+        text
+        + [(e.primitive, params(e), names(e.invars), names(e.outvars)) for e in jaxpr.eqns]
+        + [names(jaxpr.outvars)]
+    )
+
+
 class Program:
-    """A jaxpr that equals any other with the same operations.
+    """A jaxpr that equals any other with the same operations, and the same `derivative` if it has custom rules.
 
     So a function is traced at every call, and never sees a stale global, but is compiled only once.
     """
 
-    def __init__(self, jaxpr: Jaxpr) -> None:
-        self.jaxpr, numbers = jaxpr, {}
-
-        def names(variables: Any) -> list:
-            return [
-                (v.aval, np.asarray(v.val).tobytes() if isinstance(v, Literal) else numbers.setdefault(v, len(numbers)))
-                for v in variables
-            ]
-
-        self._text = [names(jaxpr.constvars), names(jaxpr.invars)]
-        self._text += [(e.primitive, e.params, names(e.invars), names(e.outvars)) for e in jaxpr.eqns]
-        self._text += [names(jaxpr.outvars)]
+    def __init__(self, closed: Any, derivative: Any = None) -> None:
+        # What the function closes over becomes its first arguments, so that no cache holds on to those values.
+        jaxpr = closed.jaxpr
+        names = jaxpr.debug_info._replace(arg_names=None)
+        self.jaxpr = Jaxpr([], [*jaxpr.constvars, *jaxpr.invars], jaxpr.outvars, jaxpr.eqns, jaxpr.effects, names)
+        self._derivative = derivative  # kept, since the text knows its constants by identity
+        self._text = _text(self.jaxpr), _text(derivative)
 
     def __hash__(self) -> int:
         return hash(tuple(equation.primitive for equation in self.jaxpr.eqns))
@@ -111,10 +136,20 @@ class Function(eqx.Module):
                 raise TypeError("the function must return real numbers. Stack the real and imaginary parts.")
             return value.astype(x.dtype)
 
-        fixed = without_overflow(lambda fixed: la.record(partial(call, fixed=fixed), x, data).jaxpr, fixed)
-        closed = la.record(partial(call, fixed=fixed), x, data)
+        with _exact_products():
+            fixed = without_overflow(lambda fixed: la.record(partial(call, fixed=fixed), x, data).jaxpr, fixed)
+            closed = la.record(partial(call, fixed=fixed), x, data)
         require_closed_over_digits(f, closed.consts)
-        return Function(list(closed.consts), jax.tree.leaves(data), Program(closed.jaxpr))
+        function = Function(list(closed.consts), jax.tree.leaves(data), Program(closed))
+        if not any(la.uses(name, closed) for name in ("custom_jvp_call", "custom_vjp_call")):
+            return function
+
+        def derivative(x: Array, *parts: list[Array]) -> Any:
+            f = Function(*parts, function.program)
+            return jax.jvp(f, (x,), (x,)) if f.forward else f.gradient(x, f(x))
+
+        rules = la.record(derivative, x, function.closed_over, function.arguments)
+        return Function(function.closed_over, function.arguments, Program(closed, rules))
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -135,13 +170,36 @@ class Function(eqx.Module):
         """Whether reverse mode is sure to work, which it does not through a bare `while_loop`."""
         return not self.forward or not la.uses("while", self.program.jaxpr)
 
+    def with_arguments(self, arguments: Any) -> "Function":
+        return Function(self.closed_over, arguments, self.program)
+
     def __call__(self, x: Float[Array, " d"]) -> Array:
-        return la.replay(self.program.jaxpr, self.closed_over, x, *self.arguments)[0]
+        return la.replay(self.program.jaxpr, *self.closed_over, x, *self.arguments)[0]
 
     def with_jacobian(self, x: Float[Array, " d"], of: Callable[[Array], Array] | None = None) -> tuple[Array, Array]:
         """The value and Jacobian of this function, or `of` one built on it, in a mode that this one supports."""
-        jacobian = jax.jacfwd if self.forward else jax.jacrev
-        return jacobian(lambda x: ((of or self)(x),) * 2, has_aux=True)(x)[::-1]
+        with _exact_products():
+            # A gradient may allow forward mode though the function does not, as under `jax.hessian`.
+            forward = self.forward or (of is not None and _allows_forward(of, x))
+            jacobian = jax.jacfwd if forward else jax.jacrev
+            return jacobian(lambda x: ((of or self)(x),) * 2, has_aux=True)(x)[::-1]
+
+    def gradient(self, x: Float[Array, " d"], cotangent: Array) -> Float[Array, " d"]:
+        """The gradient of the sum of the values times `cotangent`, in a mode that this function supports."""
+        with _exact_products():
+            return (jax.grad if self.reversible else jax.jacfwd)(lambda x: (self(x) * cotangent).sum())(x)
+
+
+def _allows_forward(f: Callable[[Array], Array], x: Array) -> bool:
+    try:
+        return not la.uses("custom_lin", jax.make_jaxpr(lambda x: jax.jvp(f, (x,), (x,)))(x))
+    except TypeError:  # which of the two happens depends on the version of JAX
+        return False
+
+
+def _exact_products() -> Any:
+    """Without this, an accelerator multiplies float32 matrices in TF32 or bfloat16."""
+    return jax.default_matmul_precision("highest")
 
 
 def _is_numbers(leaf: Any) -> bool:

@@ -2,8 +2,11 @@
 
 from .factor import Factor
 from .graph import FactorGraph
+from .results import PropagateResult, SolveResult
 
 __all__ = [
     "Factor",
     "FactorGraph",
+    "PropagateResult",
+    "SolveResult",
 ]

@@ -17,7 +17,7 @@ Columns = Float[Array, "N k"]
 
 
 class Equations(eqx.Module):
-    """Λx = slope, for `at_root`. The variables' rough covariances are the preconditioner."""
+    """Λx = slope, as an equation for `with_implicit_derivative`. The variables' rough covariances are the preconditioner."""
 
     blocks: Blocks
     slope: Float[Array, " N"]
@@ -25,7 +25,7 @@ class Equations(eqx.Module):
     max_steps: Array
     structure: Structure = eqx.field(static=True)
 
-    def solve(self, b: Columns, tolerance: float) -> tuple[Columns, Bool[Array, ""]]:
+    def iterate(self, b: Columns, tolerance: float) -> tuple[Columns, Bool[Array, ""]]:
         """Λ⁻¹b, which is NaN if Λ shows negative curvature, and whether it converged. No step makes it worse."""
         blocks, covs = lax.stop_gradient((self.blocks, self.covs))
         unit = jnp.abs(b).max(0, keepdims=True)
@@ -55,15 +55,15 @@ class Equations(eqx.Module):
 
     def roughly(self, b: Columns) -> tuple[Columns, Bool[Array, ""]]:
         """To a tolerance that still notices one weak direction among all."""
-        return self.solve(b, 0.01 / math.sqrt(len(b)))
+        return self.iterate(b, 0.01 / math.sqrt(len(b)))
 
-    def gradient(self, x: Array) -> Array:
+    def residual(self, x: Array) -> Array:
         return times(self.structure, self.blocks, x[:, None])[:, 0] - self.slope
 
-    def response(self, _: Array, push: Array) -> Array:
+    def solve(self, _: Array, b: Array) -> Array:
         def solve(_: object, b: Columns) -> Columns:
-            x, converged = self.solve(b, float(jnp.finfo(b.dtype).eps) ** 0.75)
+            x, converged = self.iterate(b, float(jnp.finfo(b.dtype).eps) ** 0.75)
             return jnp.where(converged, x, jnp.nan)
 
         apply = partial(times, self.structure, self.blocks)
-        return lax.custom_linear_solve(apply, push[:, None], solve, symmetric=True)[:, 0]
+        return lax.custom_linear_solve(apply, b[:, None], solve, symmetric=True)[:, 0]

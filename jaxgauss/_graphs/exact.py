@@ -68,7 +68,12 @@ def _eliminate_anyway(plan: Plan, blocks: Blocks, size: Array) -> tuple[Eliminat
 
 
 def infer(structure: Structure, plan: Plan, forms: list[Form], fault: Array) -> Elimination:
-    """`fault` is one that the caller found; an under-constrained graph outranks all but bad input."""
+    """`fault` is one that the caller found, in the dtype of the answers."""
+    return la.wide(partial(_infer, structure, plan), forms, fault)
+
+
+def _infer(structure: Structure, plan: Plan, forms: list[Form], fault: Array) -> Elimination:
+    """An under-constrained graph outranks all faults but bad input."""
     blocks, (start, size) = [form.precision for form in forms], joint.first_guess(structure, forms)
     eliminated, definite = _eliminate_anyway(plan, lax.stop_gradient(blocks), size)
     early, late = jnp.asarray(plan.crowding, size.dtype)
@@ -79,5 +84,5 @@ def infer(structure: Structure, plan: Plan, forms: list[Form], fault: Array) -> 
     volume = elimination.log_volume(structure, plan, blocks, slope, eliminated, mode.step) + 0.5 * len(size) * LOG_2PI
     given = joint.input_fault(forms)
     weak = worst(joint.weakness(mode), flag(~definite, GraphFault.UNDER_CONSTRAINED, size.dtype))
-    fault = jnp.where(given != 0, given, jnp.where(weak != 0, weak, fault))
-    return Elimination(blocks, slope, eliminated, mode, joint.evidence(forms, volume, mode, fault))
+    dtype, fault = fault.dtype, jnp.where(given != 0, given, jnp.where(weak != 0, weak, fault.astype(size.dtype)))
+    return Elimination(blocks, slope, eliminated, mode, joint.evidence(forms, volume, mode, fault, dtype))

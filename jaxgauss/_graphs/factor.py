@@ -10,9 +10,9 @@ import numpy as np
 from jaxtyping import Array
 
 from .. import _kernels as la
-from .._beliefs import Form, Gaussian, Noise, form_in, named_noise
+from .._beliefs import Form, Gaussian, Noise, Stored, named_noise, opened
 from .._core import Data, Inputs, as_arguments, as_leaf, float_dtypes, refuse
-from .._laplace import Loss, Observations, loss_threshold, row_function
+from .._laplace import LeastSquares, Loss, Observations, loss_threshold, row_function
 from .nonlinear import Fits, Part
 from .structure import Group, Integers, integers
 
@@ -96,13 +96,13 @@ class Factor(eqx.Module):
                     f"the potential of factors[{group.source}] has dimension {self._potential.dim}, but its variables "
                     f"{group.variables[0].tolist()} have dimensions {list(group.dims)}, which sum to {dim}."
                 )
-            return _rows(_each(form_in(self._potential._stored, dtype), count), group)
+            return _rows(_each(dtype, count, self._potential._stored), group)
 
         def call(x: Array, *args: Any) -> Array:
             return self._potential(*jnp.split(x, np.cumsum(group.dims)[:-1]), *args)  # pyright: ignore[reportCallIssue]
 
         function = row_function(call, dim, dtype, self._args, count, f"factors[{group.source}]")
-        function = eqx.tree_at(lambda f: f.arguments, function, _rows(function.arguments, group))
+        function = function.with_arguments(_rows(function.arguments, group))
         inputs, shape = Inputs(dtype, **self._data), (count, *function.shape)
         y = inputs.exact("y")
         if y.shape not in ((), shape, shape[:1] if shape[1] == 1 else shape):
@@ -116,25 +116,35 @@ class Factor(eqx.Module):
             raise ValueError(
                 f"{kind} of factors[{group.source}] must be for one factor or all {count}, got {noise.batch_shape}."
             )
-        y, noise = jax.tree.map(la.on_device, (y, noise))
         data = _observations(y, noise, Loss(inputs.rounded("threshold"), self._loss))
-        return Fits(function, _rows(refuse(f"factors[{group.source}]", data, data.fault), group))
+        data = _rows(refuse(f"factors[{group.source}]", data, data.fault), group)
+        return Fits(LeastSquares(dtype, function, None, data, False))
 
     def __repr__(self) -> str:
         return "Factor(count={}, arity={})".format(*self._variables.shape)
 
 
 def _rows(tree: Any, group: Group) -> Any:
-    return tree if group.rows is None else jax.tree.map(lambda x: x[group.rows], tree)
+    return tree if group.rows is None else _pick(tree, group.rows)
 
 
-@la.compiled(1)
-def _each(form: Form, count: int) -> Form:
-    return jax.tree.map(lambda x: la.broadcast_batch(x, (count,), x.ndim - form.scale.ndim), form)
+@la.compiled_wide()
+def _pick(tree: Any, rows: Array) -> Any:
+    return la.wide(lambda tree, rows: jax.tree.map(lambda x: x[rows], tree), tree, rows)
 
 
-@la.compiled()
+@la.compiled_wide(0, 1)
+def _each(dtype: np.dtype, count: int, belief: Stored) -> Form:
+    def broadcast(belief: Stored) -> Form:
+        return jax.tree.map(
+            lambda x: la.broadcast_batch(x, (count,), x.ndim - belief.fault.ndim), opened(belief, dtype)
+        )
+
+    return la.wide(broadcast, belief)
+
+
+@la.compiled_wide()
 def _observations(y: Array, noise: Noise, loss: Loss) -> Observations:
     own = noise.batch_shape == y.shape[:1]
-    noise = noise if own or not noise.batch_shape else jax.tree.map(lambda x: x[0], noise)
+    noise = noise if own or not noise.batch_shape else la.wide(lambda x: jax.tree.map(lambda x: x[0], x), noise)
     return jax.vmap(Observations.of, (0, 0 if own else None, None))(y, noise, loss)

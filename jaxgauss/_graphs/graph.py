@@ -10,14 +10,15 @@ from jaxtyping import Array
 
 from .. import _kernels as la
 from .._core import Checkable, Data, Inputs, of_shape, refuse
-from .._laplace import MAX_STEPS, LaplaceFault, step_limit
+from .._laplace import MAX_STEPS, step_limit
+from .._optimize import SearchFault
 from .exact import infer
 from .factor import Factor
 from .faults import GraphFault
 from .nonlinear import Fits, Part, Sparse, infer_at_mode, linearised
 from .plan import Plan, plan_of
 from .propagation import MAX_SWEEPS, propagate
-from .results import Propagated, Solved
+from .results import PropagateResult, SolveResult
 from .structure import Integers, Structure, integers, structure_of
 
 MAX_BYTES = 4 * 2**30
@@ -37,6 +38,7 @@ class FactorGraph(Checkable):
 
     _parts: list[Part]
     _structure: Structure = eqx.field(static=True)
+    _answers_in: np.dtype = eqx.field(static=True)
 
     def __init__(self, factors: Factor | Sequence[Factor], dims: int | Data) -> None:
         factors = [factors] if isinstance(factors, Factor) else list(factors)
@@ -46,7 +48,7 @@ class FactorGraph(Checkable):
         structure = structure_of(tuple(f._variables for f in factors), Integers.of(integers("dims", dims)))
         dtype = Inputs(*(dtype for factor in factors for dtype in factor._dtypes), zero=0).dtype
         self._parts = [factors[group.source]._part(group, dtype) for group in structure.groups]
-        self._structure = structure
+        self._structure, self._answers_in = structure, dtype
 
     def solve(
         self,
@@ -55,7 +57,7 @@ class FactorGraph(Checkable):
         max_steps: int = MAX_STEPS,
         allow_unconverged: bool = False,
         max_bytes: int = MAX_BYTES,
-    ) -> Solved:
+    ) -> SolveResult:
         """Every marginal and the evidence, by sparse elimination. They are exact on any Gaussian graph.
 
         With function factors, Levenberg-Marquardt finds the mode from `x0`, and the answers are Laplace's, with
@@ -64,19 +66,20 @@ class FactorGraph(Checkable):
         """
         start = self._point(x0, "solve(x0)") if self._nonlinear or x0 is not None else None
         start = start if self._nonlinear else None
-        plan = plan_of(self._structure, self._dtype.itemsize, int(min(max_bytes, 2**62)))
-        result = _solve(self._structure, plan, self._parts, start, step_limit(max_steps), bool(allow_unconverged))
+        plan = plan_of(self._structure, la.working_dtype(self._dtype).itemsize, int(min(max_bytes, 2**62)))
+        options = self._dtype, bool(allow_unconverged)
+        result = _solve(self._structure, plan, *options, self._parts, start, step_limit(max_steps))
         return _accepted("solve", result)
 
     def propagate(
         self,
         damping: Data = 0.0,
         *,
-        start: Propagated | None = None,
+        start: PropagateResult | None = None,
         tolerance: float | None = None,
         max_steps: int | None = None,
         allow_unconverged: bool = False,
-    ) -> Propagated:
+    ) -> PropagateResult:
         """Belief propagation, with every message updated in each sweep. `damping` is the weight on the old one.
 
         It stops when no message moves by a `distance` above `tolerance`, by default eps^¾. `start` is an earlier
@@ -86,7 +89,7 @@ class FactorGraph(Checkable):
         if self._nonlinear:
             raise TypeError("propagate needs Gaussian potentials. Call linearize(x) first, or use solve(x0).")
         if start is not None and not (
-            isinstance(start, Propagated) and start._structure == self._structure and not start.steps.shape
+            isinstance(start, PropagateResult) and start._structure == self._structure and not start.steps.shape
         ):
             raise ValueError("start must be one result of propagate, on a graph with the same variables and dims.")
         if max_steps is None:
@@ -99,15 +102,9 @@ class FactorGraph(Checkable):
             raise ValueError("damping and tolerance must each be one number.")
         messages = None if start is None else start._found.messages  # pyright: ignore[reportAttributeAccessIssue]
         found, converged, steps = propagate(
-            self._structure,
-            self._parts,
-            messages,
-            options[0],
-            options[1],
-            step_limit(max_steps),
-            bool(allow_unconverged),
+            self._structure, bool(allow_unconverged), self._parts, messages, *options, step_limit(max_steps)
         )
-        return _accepted("propagate", Propagated(converged, steps, found, self._structure, None))
+        return _accepted("propagate", PropagateResult(converged, steps, found, self._structure, None))
 
     def linearize(self, x: Data) -> "FactorGraph":
         """The graph with each function factor replaced by its Gauss-Newton expansion at `x`, shaped like an `x0`."""
@@ -123,7 +120,7 @@ class FactorGraph(Checkable):
         fault = self._parts[0].fault
         if fault.ndim > 1:
             raise ValueError(f"this is a batch of graphs, of shape {fault.shape[:-1]}. Call its methods under vmap.")
-        return fault.dtype
+        return self._answers_in
 
     def _point(self, x: Data, call: str) -> Array:
         dims, size = self._structure.dims, self._structure.size
@@ -148,7 +145,7 @@ class FactorGraph(Checkable):
 
     def _accepted(self, what: str) -> "FactorGraph":
         for part, group in zip(self._parts, self._structure.groups, strict=True):
-            refuse(f"{what} of factors[{group.source}]", None, of_shape(part.fault))
+            refuse(f"{what} of factors[{group.source}]", None, _shape_fault(part.fault))
         return self
 
     def _check(self, proper: bool) -> None:
@@ -168,26 +165,31 @@ def _accepted(what: str, result: Any) -> Any:
 @la.compiled()
 def _at_once(fault: Array) -> Array:
     reported = (
-        LaplaceFault.STEP_LIMIT,
-        LaplaceFault.STALLED,
-        LaplaceFault.CURVATURE,
-        LaplaceFault.BAD_START,
+        SearchFault.STEP_LIMIT,
+        SearchFault.STALLED,
+        SearchFault.CURVATURE,
+        SearchFault.BAD_START,
         GraphFault.SWEEP_LIMIT,
         GraphFault.DIVERGED,
     )
     return jnp.where(jnp.isin(fault, np.array(reported, fault.dtype)), 0, of_shape(fault))
 
 
+@la.compiled_wide()
+def _shape_fault(fault: Array) -> Array:
+    return la.wide(of_shape, fault)
+
+
 _linearised = la.compiled(0)(linearised)
 
 
-@la.compiled(0, 1, 5)
+@la.compiled(0, 1, 2, 3)
 def _solve(
-    structure: Structure, plan: Plan, parts: list, start: Array | None, max_steps: Array, lenient: bool
-) -> Solved:
+    structure: Structure, plan: Plan, dtype: np.dtype, lenient: bool, parts: list, start: Array | None, max_steps: Array
+) -> SolveResult:
     if start is None:
-        found = infer(structure, plan, parts, jnp.zeros((), parts[0].fault.dtype))
+        found = infer(structure, plan, parts, jnp.zeros((), dtype))
         last, converged, steps = None, of_shape(found.evidence.fault) == 0, jnp.int32(0)
     else:
-        found, last, converged, steps = infer_at_mode(Sparse(parts, structure, plan), start, max_steps, lenient)
-    return Solved(converged, steps, found, structure, plan, last)
+        found, last, converged, steps = infer_at_mode(Sparse(dtype, parts, structure, plan), start, max_steps, lenient)
+    return SolveResult(converged, steps, found, structure, plan, last)

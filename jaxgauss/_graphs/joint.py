@@ -136,13 +136,16 @@ def weakness(mode: Mode) -> Float[Array, ""]:
     return flag(~within(mode.variance_error), GraphFault.UNDER_CONSTRAINED, mode.step.dtype)
 
 
-def evidence(forms: list[Form], log_volume: Array, mode: Mode, fault: Array) -> Logarithm:
-    """The potentials' values at their anchors, times a volume. `fault` outranks those of their scales."""
+def evidence(forms: list[Form], log_volume: Array, mode: Mode, fault: Array, dtype: np.dtype) -> Logarithm:
+    """The potentials' values at their anchors, times a volume. `fault` outranks those of their scales.
+
+    The fault is in the `dtype` of the answers.
+    """
     value = total([form.scale for form in forms]) + log_volume
     found = Logarithm(value, mode.scale_error, jnp.zeros_like(value))
-    lost = flag(found.judged(value.dtype)[1] != 0, GraphFault.LOST_SCALE, value.dtype)
+    lost = flag(found.judged(dtype)[1] != 0, GraphFault.LOST_SCALE, value.dtype)
     given = lax.stop_gradient(worst(*(form.fault.max() for form in forms)))
-    return found._replace(fault=jnp.where(fault != 0, fault, worst(given, lost)))
+    return found._replace(fault=jnp.where(fault != 0, fault, worst(given, lost)).astype(dtype))
 
 
 def marginal(anchor: Array, slope: Array, precision: Array, blur: Array, error: Array, scale: Logarithm) -> Form:
@@ -162,5 +165,5 @@ def marginal(anchor: Array, slope: Array, precision: Array, blur: Array, error: 
         slope,
         precision,
         rounding,
-        jnp.where(of_shape(scale.fault) != 0, scale.fault, worst(scale.fault, blurred)),
+        jnp.where(of_shape(scale.fault) != 0, scale.fault.astype(dtype), worst(scale.fault, blurred)),
     )

@@ -147,5 +147,5 @@ class Network(eqx.Module):
                 )
                 turned.append(blocks.restrict(form, tuple(np.argsort(~own, kind="stable").tolist())))
             forms = jax.tree.map(lambda *x: jnp.stack(x), *turned)
-            sent.append(la.tiled(partial(_send, edges.dim), sum(dims), forms, batches=[forms.scale.shape]))
+            sent.append(la.memberwise(partial(_send, edges.dim), [forms], [forms.scale.shape]))
         return sent

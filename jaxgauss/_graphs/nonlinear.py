@@ -1,8 +1,9 @@
 """Factors given as functions, and the search for the mode of a graph that has some."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import equinox as eqx
 import jax
@@ -12,22 +13,9 @@ from jaxtyping import Array, Bool, Int
 
 from .. import _kernels as la
 from .._beliefs import MEAN_TOLERANCE, Form, move
-from .._core import Function, worst
-from .._laplace import (
-    NOISE,
-    LaplaceFault,
-    LeastSquares,
-    Local,
-    Observations,
-    Scalar,
-    Solve,
-    Step,
-    Vector,
-    apart,
-    at_root,
-    energy_agreement,
-    search,
-)
+from .._core import with_implicit_derivative, worst
+from .._laplace import LeastSquares, apart
+from .._optimize import NOISE, Found, Local, Problem, SearchFault, Solve, Vector, inside, search
 from . import elimination, joint
 from .exact import Elimination, infer
 from .plan import Plan
@@ -38,90 +26,113 @@ from .structure import Structure
 class Fits(eqx.Module):
     """A least-squares problem for each factor of a group. The function's arguments and the data have a row for each."""
 
-    function: Function
-    data: Observations
+    problem: LeastSquares
 
     @property
     def fault(self) -> Array:
-        return self.data.fault
+        return self.problem.data.fault
 
-    def each(self, f: Callable[[LeastSquares, Array], Any], xs: Array) -> Any:
-        def one(arguments: Any, data: Observations, x: Array) -> Any:
-            function = Function(self.function.closed_over, arguments, self.function.program)
-            return f(LeastSquares(function, None, data, False), x)
+    def each(self, f: Callable[..., Any], *rows: Any) -> Any:
+        """`f(problem, *row)` for each factor."""
+        function = self.problem.function
 
-        return jax.vmap(one)(self.function.arguments, self.data, xs)
+        def one(arguments: Any, data: Any, *row: Any) -> Any:
+            return f(replace(self.problem, function=function and function.with_arguments(arguments), data=data), *row)
+
+        return jax.vmap(one)(function and function.arguments, self.problem.data, *rows)
 
 
 Part = Form | Fits
 
 
+def _independent(form: Form) -> Form:
+    """The factors' values round independently, so each is charged only its share of a sum in squares."""
+    errors = form.rounding.scale
+    total = jnp.sqrt((errors * errors).sum())
+    return form._replace(rounding=form.rounding._replace(scale=errors * errors / jnp.where(total > 0, total, 1)))
+
+
 def linearised(structure: Structure, parts: list[Part], x: Vector) -> list[Form]:
-    pairs = zip(parts, spread(structure, x), strict=True)
-    return [part.each(LeastSquares.form, own) if isinstance(part, Fits) else part for part, own in pairs]
+    return [
+        la.wide(_independent, part.each(LeastSquares.form, own)) if isinstance(part, Fits) else part
+        for part, own in zip(parts, spread(structure, x), strict=True)
+    ]
 
 
-class Sparse(eqx.Module):
-    """A graph as a problem for `search` and `at_root`."""
+class Sparse(Problem):
+    """The energy of a graph. Its curvature is a block for each factor."""
 
     parts: list[Part]
     structure: Structure = eqx.field(static=True)
     plan: Plan = eqx.field(static=True)
 
-    def _each(self, x: Vector, of_fit: Callable[[LeastSquares, Array], Any], of_form: Callable[[Form], Any]) -> list:
-        return [
-            part.each(of_fit, own)
-            if isinstance(part, Fits)
-            else of_form(move(part._replace(scale=jnp.zeros_like(part.scale)), own))
-            for part, own in zip(self.parts, spread(self.structure, x), strict=True)
-        ]
+    @property
+    def resolution(self) -> float:
+        return next(part.problem.resolution for part in self.parts if isinstance(part, Fits))
 
-    def local(self, x: Vector) -> Local:
-        terms = self._each(
-            x,
-            LeastSquares.own_terms,
-            lambda f: (-f.scale, -f.gradient, f.precision, f.rounding.scale / jnp.finfo(x.dtype).eps),
-        )
-        values, gradients, blocks, sizes = map(list, zip(*terms, strict=True))
+    @property
+    def bare(self) -> "Sparse":
+        return replace(self, parts=[Fits(x.problem.bare) if isinstance(x, Fits) else x for x in self.parts])
+
+    def run(self, f: Callable[..., Any], *args: Any) -> Any:
+        return la.wide(f, *args)
+
+    def _of_fits(self, f: Callable[[LeastSquares, Vector], Any], x: Vector) -> list:
+        pairs = zip(self.parts, spread(self.structure, x), strict=True)
+        return [part.each(f, own) if isinstance(part, Fits) else None for part, own in pairs]
+
+    def evaluate(self, x: Vector) -> list[Local | None]:
+        return self._of_fits(LeastSquares.local, x)
+
+    def model(self, x: Vector, values: list[Local | None]) -> Local:
+        def of_form(form: Any, x: Array) -> Local:
+            form = move(form._replace(scale=jnp.zeros_like(form.scale)), x)
+            return Local(-form.scale, -form.gradient, form.weights, NOISE * form.rounding.scale, form.precision)
+
+        parts = zip(values, self.parts, spread(self.structure, x), strict=True)
+        energies, gradients, _, noises, blocks = map(list, zip(*(own or of_form(*x) for own, *x in parts), strict=True))
         gradient, diagonal = collect(self.structure, gradients), diagonal_size(self.structure, blocks)
-        return Local(
-            joint.total(values), gradient, diagonal, NOISE * jnp.finfo(x.dtype).eps * joint.total(sizes), blocks
-        )
+        return Local(joint.total(energies), gradient, diagonal, joint.total(noises), blocks)
 
     def factor(self, curvature: Blocks, added: Vector) -> tuple[Solve, Bool[Array, ""]]:
         eliminated = elimination.eliminate(self.plan, lax.stop_gradient(curvature), added)
         return partial(elimination.solve, self.structure, self.plan, curvature, eliminated), eliminated.definite
 
-    def agreement(self, old: Local, new: Local, step: Step, scale: Vector) -> Scalar:
-        return energy_agreement(old, new, step)
+    def hessians(self, x: Vector) -> list[Array | None]:
+        """The function factors' blocks of the whole Hessian."""
+        return self._of_fits(lambda fit, x: fit.own_hessian(x, fit.evaluate(x))[0], x)
 
-    def gradient(self, x: Vector) -> Vector:
-        return collect(self.structure, self._each(x, LeastSquares.own_gradient, lambda form: -form.gradient))
+    def newton(self, hessians: list[Array | None], b: Vector) -> tuple[Vector, Bool[Array, ""]]:
+        blocks = [cast(Form, x).precision if own is None else own for x, own in zip(self.parts, hessians, strict=True)]
+        solve, definite = self.factor(blocks, jnp.zeros_like(b))
+        return solve(b), definite
 
-    def newton(self, x: Vector) -> tuple[Solve, Bool[Array, ""]]:
-        """A solver for the whole Hessian, which has the same pattern."""
+    def residual(self, x: Vector) -> Vector:
+        return self.local(x).gradient
 
-        def hessian(fit: LeastSquares, x: Array) -> Array:
-            return la.symmetrise(fit.derivative(x, fit.own_gradient)[0])
+    def solve(self, x: Vector, b: Vector) -> Vector:
+        return inside(lambda problem, *x: problem.newton(*x)[0].astype(self.dtype))(self, self.hessians(x), b)
 
-        return self.factor(self._each(x, hessian, lambda form: form.precision), jnp.zeros_like(x))
 
-    def response(self, x: Vector, push: Vector) -> Vector:
-        return self.newton(x)[0](push)
+@inside
+def _polished(problem: Sparse, found: Found, hessians: list[Array | None]) -> tuple[Vector, Array, Array]:
+    """The point after one Newton step, the search's fault, and that of the input."""
+    (step, definite), ended = problem.newton(hessians, found.local.gradient), found.fault == 0
+    x = jnp.where(
+        ended & definite & ((found.local.gradient * step).sum() <= MEAN_TOLERANCE**2), found.x - step, found.x
+    )
+    code = jnp.where(ended & ~definite, jnp.int32(SearchFault.CURVATURE), found.fault)
+    return tuple(x.astype(problem.dtype) for x in (x, code, joint.input_fault(problem.parts)))
 
 
 def infer_at_mode(
     problem: Sparse, start: Vector, max_steps: Array, lenient: bool
 ) -> tuple[Elimination, Vector, Bool[Array, ""], Int[Array, ""]]:
     """Laplace's approximation with Gauss-Newton curvature, the last point, whether it converged, and the steps."""
-    still = lax.stop_gradient(problem)
-    x, _, code, steps = search(still, lax.stop_gradient(start), max_steps)
-    gradient, (solve, definite) = still.gradient(x), still.newton(x)
-    newton = solve(gradient)
-    x = jnp.where((code == 0) & definite & ((gradient * newton).sum() <= MEAN_TOLERANCE**2), x - newton, x)
-    code = jnp.where((code == 0) & ~definite, jnp.int32(LaplaceFault.CURVATURE), code).astype(x.dtype)
-    given = joint.input_fault(still.parts)
-    unusable = worst(given, jnp.where(code == int(LaplaceFault.BAD_START), code, 0))
-    forms = apart(lambda p: linearised(p.structure, p.parts, at_root(p, x)), problem, unusable)
-    found = infer(problem.structure, problem.plan, forms, 0 * code if lenient else code)
-    return found, x, (code == 0) & (given == 0), steps
+    still, structure = lax.stop_gradient(problem), problem.structure
+    found = search(still, lax.stop_gradient(start), max_steps)
+    x, code, given = _polished(still, found, still.hessians(found.x))
+    unusable = worst(given, jnp.where(code == int(SearchFault.BAD_START), code, 0))
+    forms = apart(lambda p: linearised(structure, p.parts, with_implicit_derivative(p, x)), problem, unusable)
+    inferred = infer(structure, problem.plan, forms, 0 * code if lenient else code)
+    return inferred, x, (code == 0) & (given == 0), found.steps

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -12,8 +13,7 @@ from jaxtyping import Array
 
 from .. import _kernels as la
 from .._beliefs import Fault, Form, Logarithm, readout, separation
-from .._core import flag, worst
-from .._laplace import at_root
+from .._core import flag, with_implicit_derivative, worst
 from . import joint
 from .conjugate import Equations
 from .faults import GraphFault
@@ -56,7 +56,7 @@ def _long_enough(structure: Structure) -> int:
 
 
 class FixedPoint(eqx.Module):
-    """The sweeps, and for `at_root` the equation that the messages' precisions then satisfy, free of their slopes."""
+    """The sweeps, and the equation that the messages' precisions then satisfy, free of their slopes."""
 
     network: Network
     damping: Array
@@ -90,19 +90,19 @@ class FixedPoint(eqx.Module):
         limit = flag(change > tolerance, GraphFault.SWEEP_LIMIT, zero.dtype)
         return end, steps, jnp.where(~(change < jnp.inf) | (failed & (limit == 0)), int(GraphFault.DIVERGED), limit)
 
-    def gradient(self, precisions: list[Array]) -> list[Array]:
+    def residual(self, precisions: list[Array]) -> list[Array]:
         messages = _level(precisions)
         sent = self.network.sweep(messages, self.network.gathering()(messages))
         return [old - new.precision for old, new in zip(precisions, sent, strict=True)]
 
-    def response(self, precisions: list[Array], push: list[Array]) -> list[Array]:
+    def solve(self, precisions: list[Array], change: list[Array]) -> list[Array]:
         """Solve the linearised equation by the same damped sweeps, in the beliefs' own units."""
         beliefs, units = lax.stop_gradient(self.network.gathering()(_level(precisions))), []
         for edges in edges_of(self.network.structure):
             size = jnp.abs(la.diagonal(at_edges(edges, beliefs).precision))
             root = jnp.sqrt(jnp.where(size > 0, size, 1))
             units.append(root[..., None] * root[..., None, :])
-        _, linear = jax.linearize(self.gradient, precisions)
+        _, linear = jax.linearize(self.residual, precisions)
         tolerance, limit = jnp.finfo(self.damping.dtype).eps ** 0.7, _long_enough(self.network.structure)
 
         def scaled(x: Any) -> Any:
@@ -118,7 +118,7 @@ class FixedPoint(eqx.Module):
             x, _, open_ = lax.while_loop(lambda c: c[2] & (c[1] < limit), sweep, (b, jnp.int32(0), jnp.array(True)))
             return jax.tree.map(lambda x: jnp.where(open_, jnp.nan, x), x)
 
-        found = lax.custom_linear_solve(scaled, jax.tree.map(jnp.divide, push, units), solve, solve)
+        found = lax.custom_linear_solve(scaled, jax.tree.map(jnp.divide, change, units), solve, solve)
         return jax.tree.map(jnp.multiply, found, units)
 
 
@@ -150,19 +150,24 @@ def _bethe_volume_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     return _bethe_volume(*primals), slope
 
 
-@la.compiled(0, 6)
-def propagate(
+@la.compiled_wide(0, 1)
+def propagate(structure: Structure, lenient: bool, *args: Any) -> tuple[Propagation, Array, Array]:
+    return la.wide(partial(_propagate, structure, lenient), *args)
+
+
+def _propagate(
     structure: Structure,
+    lenient: bool,
     forms: list,
     start: Messages | None,
     damping: Array,
     tolerance: Array,
     max_steps: Array,
-    lenient: bool,
 ) -> tuple[Propagation, Array, Array]:
     """The result, whether it converged, and the sweeps taken."""
     (anchor, size), all_edges = joint.first_guess(structure, forms), edges_of(structure)
-    given = joint.input_fault(forms)
+    dtype, given = damping.dtype, joint.input_fault(forms)
+    damping, tolerance = damping.astype(size.dtype), tolerance.astype(size.dtype)
     given = worst(given, flag(~((damping >= 0) & (damping < 1)), GraphFault.BAD_DAMPING, size.dtype))
     sound = [form._replace(fault=jnp.zeros_like(form.fault)) for form in forms]
     network = Network(joint.about(structure, sound, anchor), structure)
@@ -174,7 +179,7 @@ def propagate(
     problem, limit = FixedPoint(network, lax.stop_gradient(damping)), jnp.where(given == 0, max_steps, 0)
     last, steps, fault = FixedPoint.iterate(*lax.stop_gradient((problem, first, tolerance)), limit)
     last = jax.tree.map(lambda x: jnp.where(fault == int(GraphFault.DIVERGED), 0, x), last)
-    precisions = at_root(problem, [message.precision for message in last]) if last else []
+    precisions = with_implicit_derivative(problem, [message.precision for message in last]) if last else []
     beliefs = network.gathering()([old._replace(precision=new) for old, new in zip(last, precisions, strict=True)])
 
     # The sweeps can stall short of the means along a weak direction, and on loops their variances hide it.
@@ -195,9 +200,11 @@ def propagate(
     fault = jnp.where(given != 0, given, jnp.where(lenient & (fault == int(GraphFault.SWEEP_LIMIT)), 0, fault))
 
     there = joint.about(structure, forms, mode.anchor)
-    step = at_root(replace(equations, slope=collect(structure, [form.gradient for form in there])), mode.step)
-    evidence = joint.evidence(there, _bethe_volume(Network(there, structure), precisions, step), mode, fault)
-    evidence = evidence._replace(fault=worst(evidence.fault, flag(improper.any(), Fault.INFINITE_SCALE, size.dtype)))
+    step = with_implicit_derivative(
+        replace(equations, slope=collect(structure, [form.gradient for form in there])), mode.step
+    )
+    evidence = joint.evidence(there, _bethe_volume(Network(there, structure), precisions, step), mode, fault, dtype)
+    evidence = evidence._replace(fault=worst(evidence.fault, flag(improper.any(), Fault.INFINITE_SCALE, dtype)))
 
     def marginal(belief: Message, point: Array, shift: Array, step: Array, blur: Array) -> Form:
         slope = la.patch(~settled, belief.moved(shift).gradient, la.matvec(belief.precision, step))

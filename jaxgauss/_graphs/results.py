@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from .. import _kernels as la
-from .._beliefs import Form, Gaussian, stored_from, wrap
+from .._beliefs import Gaussian, Logarithm, closed, wrap
 from .._core import MAX_DIM, Checkable, answer, is_traced, of_shape, refuse, remembered
 from .exact import Elimination
 from .faults import GraphFault
@@ -75,7 +75,7 @@ class Marginals(Checkable):
         return refuse(what, value, fault, culprit)
 
     def _log_evidence(self, what: str) -> Array:
-        return self._refuse(what, *_answer(self._found.evidence.value, self._found.evidence.fault))
+        return self._refuse(what, *_answer(self._found.evidence))
 
     @property
     def _batch_shape(self) -> tuple[int, ...]:
@@ -95,7 +95,7 @@ class Marginals(Checkable):
         raise NotImplementedError
 
 
-class Solved(Marginals):
+class SolveResult(Marginals):
     """Every marginal and the evidence. Marginals are computed when they are first asked for."""
 
     _last: Float[Array, "*batch N"] | None
@@ -124,12 +124,13 @@ class Solved(Marginals):
     @property
     def last(self) -> Array:
         """Where the search ended, as an `x0` for the next. It is never refused, and has no gradient."""
-        x = self._found.mode.anchor if self._last is None else self._last  # pyright: ignore[reportAttributeAccessIssue]
+        x, dtype = self._last, self._found.evidence.fault.dtype
+        x = la.wide(lambda x: x.astype(dtype), self._found.mode.anchor) if x is None else x  # pyright: ignore[reportAttributeAccessIssue]
         dims = list(self._structure.members)
         return x.reshape(*x.shape[:-1], len(self._structure.dims), dims[0]) if len(dims) == 1 else x
 
 
-class Propagated(Marginals):
+class PropagateResult(Marginals):
     """The beliefs at a fixed point of belief propagation. Their means are exact; see `exact` for the rest."""
 
     @property
@@ -143,16 +144,18 @@ class Propagated(Marginals):
         return -self._log_evidence("bethe_free_energy")
 
 
-@la.compiled(0, 1, 2)
+@la.compiled_wide(0, 1, 2)
 def _each(structure: Structure, plan: Any, method: str, found: Elimination | Propagation, *args: Any) -> Any:
     """The beliefs that a method gives, for each member of a batch of graphs."""
 
-    def one(found: Elimination | Propagation) -> Any:
-        return getattr(found, method)(structure, plan, *args)
+    def one(found: Elimination | Propagation, *args: Any) -> Any:
+        return closed(getattr(found, method)(structure, plan, *args), found.evidence.fault.dtype)
 
     for _ in found.evidence.value.shape:
-        one = jax.vmap(one)
-    return jax.tree.map(stored_from, one(found), is_leaf=lambda node: isinstance(node, Form))
+        one = jax.vmap(one, (0, *[None] * len(args)))
+    return la.wide(one, found, *args)
 
 
-_answer = la.compiled()(answer)
+@la.compiled_wide()
+def _answer(evidence: Logarithm) -> tuple[Array, Array]:
+    return la.wide(lambda x: answer(x.value.astype(x.fault.dtype), x.fault), evidence)

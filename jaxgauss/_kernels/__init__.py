@@ -1,24 +1,34 @@
 """Working precision, small matrices, sums and scans: the only code that extends JAX or asks the platform."""
 
 from .devices import compiled, compiled_wide, record, replay
-from .elementwise import diagonal, diagonal_matrix, everywhere, fold, mirrored, patch, reciprocal, symmetrise
+from .elementwise import (
+    all_finite,
+    diagonal,
+    diagonal_matrix,
+    everywhere,
+    fold,
+    mirrored,
+    patch,
+    reciprocal,
+    symmetrise,
+)
 from .emit import reduce_by
 from .inverse import Inverse, cholesky, eigh, invert
 from .lanes import settled
-from .loops import scan
-from .pivoting import general_inverse, triangle
-from .precision import has_float64, on_device, tracing, working_dtype, working_precision
+from .loops import looping, once
+from .pivoting import general_inverse, ldl
+from .precision import has_float64, on_device, rounded, tracing, working_dtype, working_precision
 from .primitive import broadcast_batch, uses
 from .products import dot, gram, matmul, matvec
-from .rank import reveal_rank
+from .rank import for_each, reveal_rank
 from .sharing import jvp_of_moving, moving, sharing
 from .sums import pairwise_sum, segment_sum, sums_and_maxima
-from .tiles import tiled
 from .whiten import factor_whitener
-from .widening import memberwise, wide
+from .widening import held_where, memberwise, wide
 
 __all__ = [
     "Inverse",
+    "all_finite",
     "broadcast_batch",
     "cholesky",
     "compiled",
@@ -30,17 +40,22 @@ __all__ = [
     "everywhere",
     "factor_whitener",
     "fold",
+    "for_each",
     "general_inverse",
     "gram",
     "has_float64",
+    "held_where",
     "invert",
     "jvp_of_moving",
+    "ldl",
+    "looping",
     "matmul",
     "matvec",
     "memberwise",
     "mirrored",
     "moving",
     "on_device",
+    "once",
     "pairwise_sum",
     "patch",
     "reciprocal",
@@ -48,15 +63,13 @@ __all__ = [
     "reduce_by",
     "replay",
     "reveal_rank",
-    "scan",
+    "rounded",
     "segment_sum",
     "settled",
     "sharing",
     "sums_and_maxima",
     "symmetrise",
-    "tiled",
     "tracing",
-    "triangle",
     "uses",
     "wide",
     "working_dtype",

@@ -95,26 +95,16 @@ def record(f: Callable[..., Any], *args: Any) -> Any:
         return jax.make_jaxpr(f)(*types)
 
 
-def replay(jaxpr: Jaxpr, consts: list[Any], *args: Any) -> list[Any]:
-    """Run a user's recorded function."""
-
-    @jax.jit
-    def users_function(consts: list[Any], *args: Any) -> list[Any]:  # `lanes` knows it by this name
-        return _replay(jaxpr, consts, *args)
-
-    return users_function(consts, *args)
-
-
-def _replay(jaxpr: Jaxpr, consts: list[Any], *args: Any) -> list[Any]:
-    """If it closed over values on an explicit mesh it goes back there, which gathers a batch."""
-    here, given = jax.sharding.get_abstract_mesh(), [*consts, *args]
-    types: list[Any] = [variable.aval for variable in (*jaxpr.constvars, *jaxpr.invars)]
+def replay(jaxpr: Jaxpr, *args: Any) -> list[Any]:
+    """Run a user's recorded function. If it closed over values on an explicit mesh, it goes back there."""
+    here, given = jax.sharding.get_abstract_mesh(), list(args)
+    types: list[Any] = [variable.aval for variable in jaxpr.invars]
     mesh = next((t.sharding.mesh for t in types if t.sharding.mesh.explicit_axes), here)
     if mesh == here or here.empty:
-        return eval_jaxpr(jaxpr, consts, *args)
+        return eval_jaxpr(jaxpr, [], *args)
     with jax.sharding.use_abstract_mesh(mesh):
         given = [
             jax.sharding.reshard(x, NamedSharding(mesh, t.sharding.spec)) for x, t in zip(given, types, strict=True)
         ]
-        results = eval_jaxpr(jaxpr, given[: len(consts)], *given[len(consts) :])
+        results = eval_jaxpr(jaxpr, [], *given)
     return jax.sharding.reshard(results, NamedSharding(here, PartitionSpec()))

@@ -22,6 +22,10 @@ def fold(op: Callable[[Array, Array], Array], x: Array, axis: int = -1) -> Array
     return reduce(op, (lax.index_in_dim(x, k, axis, keepdims=False) for k in range(x.shape[axis])))
 
 
+def all_finite(*arrays: Array) -> Bool[Array, ""]:
+    return reduce(jnp.logical_and, (fold(jnp.logical_and, jnp.isfinite(x).ravel()) for x in arrays))
+
+
 def diagonal(matrix: Float[Array, "*batch d d"]) -> Float[Array, "*batch d"]:
     """The diagonal as a strided slice, where `jnp.diagonal` would gather."""
     dim = matrix.shape[-1]

@@ -1,8 +1,8 @@
 """Running one member's program on a tile of members, with the members along the last axis of every array.
 
 That is `vmap` with another layout. `vmap` puts the batch first, which leaves a CPU a small state to vectorise
-over. An operation with no rule here goes through `vmap`, so a missing rule costs only time. So does a user's
-function, always, since it must behave as it does under `vmap`.
+over. An operation with no rule here goes through `vmap`, so a missing rule costs only time. Only the
+library's own arithmetic comes through here.
 """
 
 import operator
@@ -62,7 +62,8 @@ def run(closed: Any, lanes: int, *operands: Value) -> list[Value]:
     return read(jaxpr.outvars)
 
 
-def _bind(equation: JaxprEqn, *operands: Value, **changed: Any) -> list[Value]:
+def bind(equation: JaxprEqn, *operands: Value, **changed: Any) -> list[Value]:
+    """Evaluate one equation as JAX would."""
     primitive = equation.primitive
     with equation.ctx.manager:
         results = primitive.bind(*operands, **primitive.get_bind_params(equation.params | changed))
@@ -72,11 +73,11 @@ def _bind(equation: JaxprEqn, *operands: Value, **changed: Any) -> list[Value]:
 def _apply(equation: JaxprEqn, lanes: int, operands: list[Value]) -> Sequence[Value]:
     axes = [-1 if _varies(x, v) else None for x, v in zip(operands, equation.invars, strict=True)]
     if not any(axes):
-        return _bind(equation, *operands)
+        return bind(equation, *operands)
     own = RULES.get(equation.primitive.name)
     results = own(equation, lanes, *operands) if own else None
     if results is None:
-        results = jax.vmap(lambda *x: _bind(equation, *x), axes, -1)(*operands)
+        results = jax.vmap(lambda *x: bind(equation, *x), axes, -1)(*operands)
         return results if len(operands) == 1 else [settled(x) for x in results]
     return results
 
@@ -86,7 +87,7 @@ def _apply(equation: JaxprEqn, lanes: int, operands: list[Value]) -> Sequence[Va
 def _elementwise(equation: JaxprEqn, lanes: int, *operands: Value) -> list[Value]:
     shape = (*equation.outvars[0].aval.shape, lanes)  # pyright: ignore[reportAttributeAccessIssue]
     pairs = zip(operands, equation.invars, strict=True)
-    return _bind(equation, *(jnp.broadcast_to(x if _varies(x, v) else jnp.expand_dims(x, -1), shape) for x, v in pairs))
+    return bind(equation, *(jnp.broadcast_to(x if _varies(x, v) else jnp.expand_dims(x, -1), shape) for x, v in pairs))
 
 
 @rule("reshape", "squeeze")
@@ -110,7 +111,7 @@ def _transpose(equation: JaxprEqn, lanes: int, x: Value) -> list[Value]:
 @rule("optimization_barrier")
 @rule("concatenate", "stack", "unstack", "split", "rev", "neg", "abs", "not", "stop_gradient", "convert_element_type")
 def _along_leading_axes(equation: JaxprEqn, lanes: int, *operands: Value) -> list[Value]:
-    return _bind(equation, *widen(operands, equation.invars, lanes))
+    return bind(equation, *widen(operands, equation.invars, lanes))
 
 
 @rule("slice")
@@ -127,7 +128,7 @@ def _dynamic(equation: JaxprEqn, lanes: int, *operands: Value) -> list[Value] | 
         return None
     sizes = {"slice_sizes": (*equation.params["slice_sizes"], lanes)} if arrays == 1 else {}
     wide = widen(operands[:arrays], equation.invars[:arrays], lanes)
-    return _bind(equation, *wide, *starts, jnp.zeros_like(starts[0]), **sizes)
+    return bind(equation, *wide, *starts, jnp.zeros_like(starts[0]), **sizes)
 
 
 def _sum_along(x: Value, axis: int) -> Value:
@@ -149,8 +150,6 @@ def _sum(equation: JaxprEqn, lanes: int, x: Value) -> list[Value] | None:
 
 @rule("jit", "closed_call", "custom_jvp_call")
 def _call(equation: JaxprEqn, lanes: int, *operands: Value) -> list[Value] | None:
-    if equation.params.get("name") == "users_function":
-        return None
     closed = equation.params.get("jaxpr") or equation.params["call_jaxpr"]
     results = run(closed, lanes, *operands)
     long = len(closed.jaxpr.eqns) > _WORTH_STORING
@@ -201,16 +200,22 @@ def _while(equation: JaxprEqn, lanes: int, *operands: Value) -> list[Value]:
     return lax.while_loop(lambda carry: jnp.any(going(carry)), turn, start)
 
 
-@rule("scan")
-def _scan(equation: JaxprEqn, lanes: int, *operands: Value) -> list[Value]:
-    body, options = equation.params["jaxpr"], {name: equation.params[name] for name in ("length", "reverse", "unroll")}
+def scan_counts(equation: JaxprEqn) -> tuple[int, int]:
+    """How many of a scan's operands are constants, and how many are carried. Rows have an axis more than a step sees."""
 
     def same_rank(outer: Sequence[Any], inner: Sequence[Any]) -> int:
         return sum(a.aval.ndim == b.aval.ndim for a, b in zip(outer, inner, strict=True))
 
-    # What is scanned over has one axis more than the body sees.
-    carried, whole = same_rank(equation.outvars, body.jaxpr.outvars), same_rank(equation.invars, body.jaxpr.invars)
-    shared, start, rows = operands[: whole - carried], operands[whole - carried : whole], operands[whole:]
+    step = equation.params["jaxpr"].jaxpr
+    carried = same_rank(equation.outvars, step.outvars)
+    return same_rank(equation.invars, step.invars) - carried, carried
+
+
+@rule("scan")
+def _scan(equation: JaxprEqn, lanes: int, *operands: Value) -> list[Value]:
+    body, options = equation.params["jaxpr"], {name: equation.params[name] for name in ("length", "reverse", "unroll")}
+    count, carried = scan_counts(equation)
+    shared, start, rows = operands[:count], operands[count : count + carried], operands[count + carried :]
     settle = _carry(body, lanes, shared, start, len(rows))
 
     def turn(carry: list[Value], row: Sequence[Value]) -> tuple[list[Value], list[Value]]:

@@ -7,13 +7,18 @@ elements. A reduction has one result for each operand, so the function's inputs 
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.extend.core import Primitive, jaxpr_as_fun  # pyright: ignore[reportPrivateImportUsage]
+from jax.extend.mlir import ir
+from jax.interpreters import mlir
 from jaxtyping import Array
 
+T = TypeVar("T")
 Scalar = Callable[[Sequence[Array]], list[Array]]
 
 _EMPTY, _GIVEN, _DONE = np.arange(3, dtype=np.int8)
@@ -23,9 +28,9 @@ def _slot_dtype(inputs: Sequence[Array], dtypes: Sequence[Any]) -> np.dtype:
     return np.result_type(np.float32, *(x.dtype for x in inputs), *dtypes)
 
 
-def _through_slots(f: Scalar, inputs: Sequence[Array], slots: Sequence[Array], rest: Sequence[Array]) -> list[Array]:
+def _through_slots(f: Scalar, dtypes: Sequence[Any], slots: Sequence[Array], rest: Sequence[Array]) -> list[Array]:
     """`f` of the first slots, as slots, filled up from `rest`."""
-    results = f([slot.astype(x.dtype) for slot, x in zip(slots, inputs, strict=False)])
+    results = f([slot.astype(dtype) for slot, dtype in zip(slots, dtypes, strict=False)])
     return [x.astype(rest[0].dtype) for x in results] + list(rest[len(results) :])
 
 
@@ -39,21 +44,24 @@ def on_cpu(f: Scalar, inputs: Sequence[Array], dtypes: Sequence[Any], shape: tup
 
     That relies on the CPU's reducing in order from the start value. It lets the loop over the batch be vectorised.
     """
-    dtype = _slot_dtype(inputs, dtypes)
+    dtype, given_dtypes = _slot_dtype(inputs, dtypes), [x.dtype for x in inputs]
     slots = [jnp.broadcast_to(x.astype(dtype), (2, *shape)) for x in inputs]
     slots += [jnp.zeros((2, *shape), dtype)] * (len(dtypes) - len(slots))
     start = [np.zeros((), dtype)] * len(slots)
-    results = reduce_whole(slots, start, lambda held, element: _through_slots(f, inputs, element, held), 0)
+    results = reduce_whole(slots, start, lambda held, element: _through_slots(f, given_dtypes, element, held), 0)
     return [x.astype(own) for x, own in zip(results, dtypes, strict=False)]
 
 
-def in_any_order(f: Scalar, inputs: Sequence[Array], dtypes: Sequence[Any], shape: tuple[int, ...]) -> list[Array]:
+def in_any_order(
+    f: Scalar, inputs: Sequence[Array], dtypes: Sequence[Any], shape: tuple[int, ...], checked: bool = True
+) -> list[Array]:
     """The step is commutative and associative, so this is right however a device orders the reduction.
 
     One element holds a member's own inputs. The other, like the start value, is empty but for the inputs that all
-    members share. Where the two kinds meet, `f` is applied, and its results then outrank anything else.
+    members share. Where the two kinds meet, `f` is applied, and its results then outrank anything else. In a
+    loop it is not `checked`, which would copy every result, and the caller checks once, by `reduces_in_full`.
     """
-    dtype = _slot_dtype(inputs, dtypes)
+    dtype, given_dtypes = _slot_dtype(inputs, dtypes), [x.dtype for x in inputs]
     own, shared = ([i for i, x in enumerate(inputs) if (x.size == 1) == one] for one in (False, True))
     count = max(len(own), len(shared), len(dtypes))
     places = np.argsort(own + shared)
@@ -62,7 +70,7 @@ def in_any_order(f: Scalar, inputs: Sequence[Array], dtypes: Sequence[Any], shap
         stage, *high = (lax.select(a[0] >= b[0], x, y) for x, y in zip(a, b, strict=True))
         low = [lax.select(a[0] >= b[0], y, x) for x, y in zip(a[1:], b[1:], strict=True)]
         given = high[: len(own)] + low[: len(shared)]
-        found = _through_slots(f, inputs, [given[i] for i in places], high)
+        found = _through_slots(f, given_dtypes, [given[i] for i in places], high)
         return [lax.select(stage == _GIVEN, x, y) for x, y in zip((_DONE, *found), (stage, *high), strict=True)]
 
     def filled(parts: list[Array], shape: tuple[int, ...]) -> list[Array]:
@@ -76,4 +84,34 @@ def in_any_order(f: Scalar, inputs: Sequence[Array], dtypes: Sequence[Any], shap
     slots = [lax.pad(x[..., None], empty, padding) for x, empty in zip(slots, start, strict=True)]
     stage, *results = reduce_whole(slots, start, step, len(shape))
     # A compiler that skipped the step, taking the padding to change nothing, must not pass off inputs as results.
-    return [jnp.where(stage == _DONE, x, np.nan).astype(own) for x, own in zip(results, dtypes, strict=False)]
+    results = [jnp.where(stage == _DONE, x, np.nan) for x in results] if checked else results
+    return [x.astype(own) for x, own in zip(results, dtypes, strict=False)]
+
+
+def reduces_in_full() -> Array:
+    """Whether `in_any_order` works on this device."""
+    ones = lax.optimization_barrier(jnp.ones(2, np.float32))
+    return in_any_order(lambda x: [x[0] + x[0]], [ones], [np.float32], (2,))[0][0] == 2
+
+
+def one_function(f: Callable[..., T], *operands: Array) -> T:
+    """`f(*operands)`, which a CPU compiles as one function, loops included. It is for use while lowering.
+
+    XLA does that by itself for the loops that it judges small, and this gives `f` the same mark. `f` may only slice,
+    stack, reduce and do elementwise arithmetic. A compiler that ignored the mark would give the same values, later.
+    """
+    program, results = jax.make_jaxpr(f, return_shape=True)(*operands)
+    return jax.tree.structure(results).unflatten(_function.bind(*operands, program=program))
+
+
+def _lower_function(context: Any, *operands: Any, program: Any) -> Any:
+    results = mlir.lower_fun(jax.jit(jaxpr_as_fun(program)))(context, *operands)
+    marks = {"xla_cpu_small_call": ir.StringAttr.get("true"), "inlineable": ir.StringAttr.get("false")}
+    results[0].owner.attributes["mhlo.frontend_attributes"] = ir.DictAttr.get(marks)
+    return results
+
+
+_function = Primitive("jaxgauss_one_function")
+_function.multiple_results = True
+_function.def_abstract_eval(lambda *_, program: program.out_avals)
+mlir.register_lowering(_function, _lower_function)

@@ -1,18 +1,16 @@
 """Eliminations for matrices that are singular or not symmetric. They are differentiated as they are written."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
 from .elementwise import diagonal, patch
-
-_UNROLLED = 4  # loops up to this length are written out
-_RESIDUE = 4  # spacings of a diagonal entry below which its pivot is zero
+from .rank import at, for_each
 
 
-class Triangle(NamedTuple):
+class LDL(NamedTuple):
     """A = lower diag(pivots) lowerᵀ, with ones on the diagonal of `lower`."""
 
     lower: Float[Array, "d d"]
@@ -26,23 +24,23 @@ class Triangle(NamedTuple):
         return self.lower * jnp.where(positive, size, 0)[None], jnp.where(positive, 1 / size, 0)[:, None] * self.inverse
 
 
-def triangle(matrix: Float[Array, "d d"]) -> Triangle:
-    """Factor a semidefinite matrix, in order. A pivot that is only a residue becomes zero."""
-    dim, floor = len(matrix), _RESIDUE * jnp.finfo(matrix.dtype).eps * lax.stop_gradient(diagonal(matrix))
-    eye = jnp.eye(dim, dtype=matrix.dtype) + jnp.zeros_like(matrix)
+def ldl(matrix: Float[Array, "d d"], residue: float = 4) -> LDL:
+    """Factor a semidefinite matrix, in order. A pivot within `residue` ulps of its diagonal entry becomes zero."""
+    floor = residue * jnp.finfo(matrix.dtype).eps * lax.stop_gradient(diagonal(matrix))
+    position, eye = jnp.arange(len(matrix), dtype=jnp.int32), jnp.eye(len(matrix), dtype=matrix.dtype)
 
-    def turn(carry: tuple[Array, Array], unit: Array) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
-        (a, inverse), (k, unit, floor) = carry, unit
-        row, direction = (lax.dynamic_index_in_dim(x, k, 0, False, allow_negative_indices=False) for x in (a, inverse))
-        pivot = lax.dynamic_index_in_dim(row, k, 0, False, allow_negative_indices=False)
-        usable = pivot > floor
-        factor = jnp.where(usable & (jnp.arange(dim, dtype=k.dtype) > k), row / jnp.where(usable, pivot, 1), 0)
-        carry = a - factor[:, None] * row[None], inverse - factor[:, None] * direction[None]
-        return carry, (factor + unit, patch(~usable, 0.0, pivot))
+    def turn(k: Any, carry: tuple[Array, ...]) -> tuple[Array, ...]:
+        a, lower, inverse, pivots = carry
+        row = at(a, k, 0)[0]
+        pivot = at(row, k, 0)
+        usable = pivot > at(floor, k, 0)
+        factor = jnp.where(usable & (position > k), row * (1 / jnp.where(usable, pivot, 1)), 0)[:, None]
+        lower = jnp.where((position == k)[None], lower + factor, lower)
+        pivots = jnp.where(position == k, patch(~usable, 0.0, pivot), pivots)
+        return a - factor * row[None], lower, inverse - factor * at(inverse, k, 0), pivots
 
-    rows = jnp.arange(dim), jnp.eye(dim, dtype=matrix.dtype), floor
-    (_, inverse), (columns, pivots) = lax.scan(turn, (matrix, eye), rows, unroll=dim <= _UNROLLED)  # pyright: ignore[reportArgumentType]
-    return Triangle(columns.T, inverse, pivots)
+    eye += jnp.zeros_like(matrix)  # so that inside shard_map it varies as the matrix does
+    return LDL(*for_each(len(matrix), turn, (matrix, eye, eye, jnp.zeros_like(floor)))[1:])
 
 
 def general_inverse(matrix: Float[Array, "d d"]) -> tuple[Float[Array, "d d"], Float[Array, ""]]:

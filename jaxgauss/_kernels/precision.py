@@ -58,6 +58,11 @@ def on_device(x: Any) -> Any:
         return jax.device_put(x.view())
 
 
+def rounded(x: Any, dtype: Any) -> Any:
+    """`x` in a narrower dtype. XLA may drop a cast that is followed by its inverse, but it keeps this rounding."""
+    return jax.lax.reduce_precision(x, np.finfo(dtype).nexp, np.finfo(dtype).nmant).astype(dtype)
+
+
 def tracing() -> bool:
     """Whether this is inside any JAX transformation."""
     return get_opaque_trace_state() != _NOT_TRACING

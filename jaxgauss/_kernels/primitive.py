@@ -49,7 +49,7 @@ def device_count(context: Any) -> int:
 def varying_alike(*operands: Array) -> list[Array]:
     """Inside `shard_map`, mark every operand as varying over the devices that any of them varies over."""
     zeros = [jnp.zeros_like(x, shape=(), dtype=bool) for x in operands]
-    if len({jax.typeof(zero) for zero in zeros}) == 1:
+    if len({jax.typeof(zero) for zero in zeros}) <= 1:
         return list(operands)
     never = reduce(operator.or_, zeros)
     return [jnp.where(never, jnp.zeros_like(x), x) for x in operands]
@@ -70,6 +70,7 @@ def on_its_own(f: Callable[..., Any], *operands: Any) -> Any:
     return lax.cond(lax.optimization_barrier(True), f, lambda *_: blank, *operands)
 
 
-def uses(name: str, jaxpr: Jaxpr) -> bool:
-    """Whether a program holds the primitive of this name, at any depth."""
+def uses(name: str, program: Any) -> bool:
+    """Whether a jaxpr, closed or not, holds the primitive of this name at any depth."""
+    jaxpr: Jaxpr = getattr(program, "jaxpr", program)
     return any(e.primitive.name == name for e in jaxpr.eqns) or any(uses(name, inner) for inner in subjaxprs(jaxpr))

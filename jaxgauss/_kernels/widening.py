@@ -8,32 +8,29 @@ axes and broadcast. `vmap` only adds one more, so the schedule is chosen last, w
 known. A derivative is another such call, which computes the function anew.
 """
 
-import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import compress
 from typing import Any, TypeVar
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.core import ShapedArray
+from jax.custom_batching import custom_vmap
 from jax.extend.core import ClosedJaxpr, Primitive, jaxpr_as_fun  # pyright: ignore[reportPrivateImportUsage]
 from jax.interpreters import ad, batching, mlir
 from jax.interpreters import partial_eval as pe
 from jaxtyping import Array
 
-from .emit import written_out
 from .precision import needs_x64, working_dtype, working_precision
-from .primitive import device_count, uses, varying_alike
-from .tiles import tiled
+from .primitive import device_count, varying_alike
+from .schedules import Program, Schedule, Shape, Target, as_arrays, batches_of, mapped, small_matrices
 
 T = TypeVar("T")
-Shape = tuple[int, ...]
-Program = Any  # a ClosedJaxpr, whose annotations do not say that its inputs and results have shapes
 Choice = Callable[[Any], Any] | None
 
-_LEAST_TILED = 25  # entries
 _MOST_SHARED = 64  # entries of a shared operand whose cotangent each member may hold before they are summed
 
 _call = Primitive("jaxgauss_wide")
@@ -42,7 +39,7 @@ _call.multiple_results = True
 
 def wide(f: Callable[..., T], *args: Any) -> T:
     """`f(*args)` with float64 available. `f` takes and returns pytrees of arrays, and closes over no traced ones."""
-    return _bind(f, args, [0] * len(jax.tree.leaves(args)), small=False)
+    return call(f, args, [0] * len(jax.tree.leaves(args)), schedule=as_arrays)
 
 
 def memberwise(f: Callable[..., T], args: Sequence[Any], batches: Sequence[Shape], choice: Choice = None) -> T:
@@ -54,24 +51,32 @@ def memberwise(f: Callable[..., T], args: Sequence[Any], batches: Sequence[Shape
     is computed anew. Derivatives then come from `f(*args, choice(results))`, which must keep to them.
     """
     ranks = [len(batch) for arg, batch in zip(args, batches, strict=True) for _ in jax.tree.leaves(arg)]
-    return _bind(f, args, ranks, small=True, choice=choice)
+    return call(f, args, ranks, schedule=small_matrices, choice=choice)
 
 
-def _bind(
+def held_where(condition: Array, tree: T) -> T:
+    """The same values, but with no derivative where `condition` holds. The leaves may be wider than the program."""
+
+    def hold(condition: Array, x: Array) -> Array:
+        return jnp.where(condition, jax.lax.stop_gradient(x), x)
+
+    return jax.tree.map(lambda x: wide(hold, condition, x) if eqx.is_inexact_array(x) else x, tree)
+
+
+def call(
     f: Callable[..., T],
     args: Sequence[Any],
     ranks: Sequence[int],
-    small: bool,
+    schedule: Schedule,
     x64: bool | None = None,
     choice: Choice = None,
 ) -> T:
+    """`f(*args)` as one call of the primitive. Each leaf of the arguments starts with so many batch axes as `ranks` says."""
     operands, structure = jax.tree.flatten(tuple(args))
     with jax.enable_x64(x64 := needs_x64(operands) if x64 is None else x64):
         types = [jax.typeof(x) for x in operands]
         types = [jax.ShapeDtypeStruct(t.shape[rank:], t.dtype) for t, rank in zip(types, ranks, strict=True)]
-        # The jit holds the constants, so that the program around it has none and can be pruned.
-        closed, results = jax.make_jaxpr(jax.jit(lambda *x: f(*x)), return_shape=True)(*structure.unflatten(types))
-        program = ClosedJaxpr(pe.dce_jaxpr(closed.jaxpr, True, instantiate=True)[0], [])
+        program, results = record_wide(f, structure.unflatten(types))
         tree, working = jax.tree.structure(results), working_dtype()
         chosen, layout = jax.tree.flatten(choice(tree.unflatten(range(tree.num_leaves))) if choice else None)
 
@@ -80,43 +85,34 @@ def _bind(
                 return jax.tree.leaves(f(*structure.unflatten(operands), layout.unflatten(choices)))
 
         again = (tuple(chosen), keeping) if choice else None
-        return tree.unflatten(_call.bind(*varying_alike(*operands), program=program, small=small, x64=x64, again=again))
+        return tree.unflatten(
+            _call.bind(*varying_alike(*operands), program=program, schedule=schedule, x64=x64, again=again)
+        )
 
 
-def _batches(program: Program, operands: Sequence[Any]) -> list[Shape]:
-    return [x.shape[: x.ndim - own.ndim] for x, own in zip(operands, program.in_avals, strict=True)]
+def record_wide(f: Callable[..., Any], types: Sequence[Any]) -> tuple[Program, Any]:
+    """The program of `f`, and the types of its results. A jit holds the constants, so that it can be pruned."""
+    closed, results = jax.make_jaxpr(jax.jit(lambda *x: f(*x)), return_shape=True)(*types)
+    return pruned(closed), results
 
 
-def _mapped(program: Program, *operands: Array) -> list[Array]:
-    """The program under one `vmap` for each batch axis, which leaves unmapped what is shared along it."""
-    batches, run = _batches(program, operands), jaxpr_as_fun(program)
-    batch = np.broadcast_shapes(*batches)
-    padded = [(1,) * (len(batch) - len(own)) + own for own in batches]
-    for axis in reversed(range(len(batch))):
-        run = jax.vmap(run, [None if own[axis] == 1 else 0 for own in padded], axis_size=batch[axis])
-    shapes = (tuple(n for n in own if n != 1) + t.shape for own, t in zip(batches, program.in_avals, strict=True))
-    return run(*map(jnp.reshape, operands, shapes))
+def pruned(program: Program, wanted: Sequence[bool] | bool = True) -> Program:
+    """The program without the work that its wanted results do not need. It still takes all its operands."""
+    return ClosedJaxpr(pe.dce_jaxpr(program.jaxpr, wanted, instantiate=True)[0], [])
 
 
-def _in_tiles(program: Program, *operands: Array) -> list[Array]:
-    """The same in cache-sized tiles, if the members invert matrices of their own. Plain sums are faster without."""
-    batches = [own if math.prod(own) != 1 else () for own in _batches(program, operands)]
-    own = [t.size for t, batch in zip(program.in_avals, batches, strict=True) if batch] + [
-        t.size for t in program.out_avals
-    ]
-    alike = set(batches) - {()} == {np.broadcast_shapes(*_batches(program, operands))}
-    inverts = any(uses(name, program.jaxpr) for name in ("jaxgauss_invert", "jaxgauss_invert_with_root"))
-    if not (alike and inverts and max(own) >= _LEAST_TILED):
-        return _mapped(program, *operands)
-    largest = max(t.size for t in (*program.in_avals, *program.out_avals))
-    operands = tuple(
-        x.reshape(batch + t.shape) for x, batch, t in zip(operands, batches, program.in_avals, strict=True)
-    )
-    return tiled(partial(_mapped, program), math.isqrt(largest), *operands, batches=batches, entries=2 * largest)
+def _prune(wanted: list[bool], *context: Any) -> tuple[list[bool], Any]:
+    """Most calls stay whole, so that XLA sees that the calls behind a mean and a covariance are one."""
+    equation = context[-1]  # JAX versions differ in what comes before it
+    program, schedule = equation.params["program"], equation.params["schedule"]
+    if any(wanted) and not all(wanted) and hasattr(schedule, "keeping"):
+        changed = {"program": pruned(program, wanted), "schedule": schedule.keeping(wanted)}
+        equation = equation.replace(outvars=list(compress(equation.outvars, wanted)), params=equation.params | changed)
+    return [any(wanted)] * len(equation.invars), equation if any(wanted) else None
 
 
 def _result_types(*operands: Any, program: Program, x64: bool, **_: Any) -> list[Any]:
-    batch = np.broadcast_shapes(*_batches(program, operands))
+    batch = np.broadcast_shapes(*batches_of(program, operands))
 
     def zeros(like: Array | None = None) -> list[Array]:
         """Inside `shard_map`, they vary over the devices as an operand does."""
@@ -126,8 +122,28 @@ def _result_types(*operands: Any, program: Program, x64: bool, **_: Any) -> list
         return jax.make_jaxpr(zeros)(*[x for x in operands if isinstance(x.dtype, np.dtype)][:1]).out_avals
 
 
+def _batch_inside(operands: Sequence[Array], axes: Sequence[int | None], program: Program, x64: bool) -> tuple:
+    """`vmap` of the program itself. Results that members share, such as a common matrix, stay unbatched."""
+    run, varying = jaxpr_as_fun(program), []
+    watched = custom_vmap(lambda *results: results)
+
+    @watched.def_vmap
+    def _(size: int, batched: list[bool], *results: Array) -> tuple:
+        varying[:] = batched
+        return results, tuple(batched)
+
+    def whole(*operands: Array) -> list[Array]:
+        jax.eval_shape(jax.vmap(lambda *x: watched(*run(*x)), tuple(axes)), *operands)
+        varying[:] = varying or [False] * len(program.out_avals)
+        return jax.vmap(run, tuple(axes), [0 if varies else None for varies in varying])(*operands)
+
+    return call(whole, operands, [0] * len(operands), as_arrays, x64), [0 if varies else None for varies in varying]
+
+
 def _batch(operands: Sequence[Array], axes: Sequence[int | None], program: Program, x64: bool, **params: Any) -> tuple:
-    ranks = [len(own) - (axis is not None) for own, axis in zip(_batches(program, operands), axes, strict=True)]
+    if params["schedule"] is as_arrays:
+        return _batch_inside(operands, axes, program, x64)
+    ranks = [len(own) - (axis is not None) for own, axis in zip(batches_of(program, operands), axes, strict=True)]
     with jax.enable_x64(x64):
         operands = [
             x if axis is None else jnp.expand_dims(jnp.moveaxis(x, axis, 0), range(1, 1 + max(ranks) - rank))
@@ -141,7 +157,7 @@ def _with(run: Callable[..., list[Array]], operands: Sequence[Any], changed: dic
 
 
 def _jvp(
-    primals: Sequence[Array], tangents: Sequence[Any], program: Program, small: bool, x64: bool, again: Any
+    primals: Sequence[Array], tangents: Sequence[Any], program: Program, schedule: Schedule, x64: bool, again: Any
 ) -> tuple:
     moving = {i: tangent for i, tangent in enumerate(tangents) if type(tangent) is not ad.Zero}
     moved = [False] * len(program.out_avals)
@@ -159,23 +175,25 @@ def _jvp(
         return list(compress(jax.jvp(lambda x: watched(_with(run, primals, x)), (at,), (moving,))[1], moved))
 
     with jax.enable_x64(x64):
-        results = _call.bind(*primals, program=program, small=small, x64=x64, again=again)
-        choices, ranks = [results[k] for k in again[0]] if again else [], list(map(len, _batches(program, primals)))
+        results = _call.bind(*primals, program=program, schedule=schedule, x64=x64, again=again)
+        choices, ranks = [results[k] for k in again[0]] if again else [], list(map(len, batches_of(program, primals)))
         ranks += [ranks[i] for i in moving] + [max(ranks)] * len(choices)
-        found = iter(_bind(push, (list(primals), moving, choices), ranks, small, x64))
+        found = iter(
+            call(push, (list(primals), moving, choices), ranks, getattr(schedule, "of_derivatives", schedule), x64)
+        )
         zeros = (ad.Zero(jax.typeof(x).to_tangent_aval()) for x in results)
         return results, [next(found) if moves else zero for moves, zero in zip(moved, zeros, strict=True)]
 
 
 def _transpose(
-    cotangents: Sequence[Any], *operands: Any, program: Program, small: bool, x64: bool, **_: Any
+    cotangents: Sequence[Any], *operands: Any, program: Program, schedule: Schedule, x64: bool, **_: Any
 ) -> list[Array | None]:
     """Only the programs that `_jvp` makes are transposed, and those are linear in the operands that are unknown."""
     types = [x.aval if ad.is_undefined_primal(x) else x for x in operands]
     known = [None if ad.is_undefined_primal(x) else x for x in operands]
     linear = [i for i, x in enumerate(known) if x is None]
     live = {k: cotangent for k, cotangent in enumerate(cotangents) if type(cotangent) is not ad.Zero}
-    batches = _batches(program, types)
+    batches = batches_of(program, types)
     batch = np.broadcast_shapes(*batches)
 
     def pull(run: Callable[..., list[Array]], types: Sequence[Any], known: list, live: dict) -> dict[int, Array]:
@@ -185,10 +203,10 @@ def _transpose(
     if not live:
         return [None] * len(operands)
     ranks = [len(own) for own, x in zip(batches, known, strict=True) if x is not None] + [len(batch)] * len(live)
-    if not small or any(program.in_avals[i].size > _MOST_SHARED for i in linear if batches[i] != batch):
-        found = _bind(partial(pull, partial(_mapped, program), types), (known, live), [0] * len(ranks), False, x64)
+    if schedule is as_arrays or any(program.in_avals[i].size > _MOST_SHARED for i in linear if batches[i] != batch):
+        found = call(partial(pull, partial(mapped, program), types), (known, live), [0] * len(ranks), as_arrays, x64)
     else:
-        each = _bind(partial(pull, jaxpr_as_fun(program), program.in_avals), (known, live), ranks, small, x64)
+        each = call(partial(pull, jaxpr_as_fun(program), program.in_avals), (known, live), ranks, schedule, x64)
         with jax.enable_x64(x64):
             found = {i: _sum_to(each[i], types[i].shape) for i in linear}
     return [found.get(i) for i in range(len(operands))]
@@ -200,17 +218,8 @@ def _sum_to(x: Array, shape: Shape) -> Array:
     return x.sum([axis for axis, size in enumerate(padded) if size != x.shape[axis]]).reshape(shape)
 
 
-def _lower(cpu: bool, context: Any, *operands: Any, program: Program, small: bool, x64: bool, **_: Any) -> Any:
-    def run(*operands: Array) -> list[Array]:
-        as_arrays = partial(_in_tiles if cpu and small else _mapped, program)
-        return (
-            written_out(
-                program, operands, _batches(program, operands), cpu, cpu and device_count(context) == 1, as_arrays
-            )
-            if small
-            else as_arrays(*operands)
-        )
-
+def _lower(cpu: bool, context: Any, *operands: Any, program: Program, schedule: Schedule, x64: bool, **_: Any) -> Any:
+    run = partial(schedule, Target(cpu, device_count(context)), program)
     # The program was recorded with no notion of the devices that its operands vary over.
     plain = [ShapedArray(x.shape, x.dtype) for x in context.avals_in]
     with jax.enable_x64(x64):
@@ -222,12 +231,13 @@ def _evaluate(*operands: Array, **params: Any) -> list[Array]:
         return _compiled(*operands, **params)
 
 
-_compiled = jax.jit(_call.bind, static_argnames=("program", "small", "x64", "again"))
+_compiled = jax.jit(_call.bind, static_argnames=("program", "schedule", "x64", "again"))
 # JAX would refuse a program that holds one of its high-level primitives, though lowering it handles them.
 _call.is_high = lambda *_, **__: False  # pyright: ignore[reportAttributeAccessIssue]
 _call.def_impl(_evaluate)
 _call.def_abstract_eval(_result_types)
 batching.primitive_batchers[_call] = _batch
+pe.dce_rules[_call] = _prune
 ad.primitive_jvps[_call] = _jvp
 ad.primitive_transposes[_call] = _transpose
 mlir.register_lowering(_call, partial(_lower, True), platform="cpu")

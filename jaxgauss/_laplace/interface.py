@@ -16,11 +16,11 @@ from .._beliefs import (
     Gaussian,
     Noise,
     Point,
+    Stored,
     blocks,
-    form_in,
     named_noise,
+    opened,
     read,
-    stored_from,
     stored_of,
     wrap,
 )
@@ -28,7 +28,7 @@ from .._core import Data, Function, Inputs, as_arguments, float_dtypes, is_data,
 from .layout import Layout, Start, leaves_of, start_at
 from .losses import Loss, Observations, loss_threshold
 from .problems import Dense, Energy, Field, LeastSquares
-from .result import Laplace
+from .result import LaplaceResult
 from .upgrade import expand, upgrade
 
 MAX_STEPS = 2000
@@ -45,7 +45,7 @@ def laplace_at(energy: Callable[..., Array], x: Any, *, args: Any = (), free: An
     """
     args = as_arguments(args)
 
-    def one(x: Any, fault: Array | None = None) -> Form:
+    def one(x: Any, fault: Array | None = None) -> Stored:
         start = start_at("x", x, Inputs(*float_dtypes(args), **leaves_of("x", x)), free)
         fault = jnp.asarray(0 if fault is None else of_shape(fault), start.free.dtype)
         return expand(_energy(start, energy, args), start.free, fault)
@@ -53,10 +53,10 @@ def laplace_at(energy: Callable[..., Array], x: Any, *, args: Any = (), free: An
     if isinstance(x, Dirac):
         for _ in x.batch_shape:
             one = jax.vmap(one)
-        form = one(read(x, _point), x._stored.fault)
+        stored = one(read(x, _point), x._stored.fault)
     else:
-        form = one(x)
-    return wrap(refuse("laplace_at", stored_from(form), form.fault))
+        stored = one(x)
+    return wrap(refuse("laplace_at", stored, stored.fault))
 
 
 def laplace(
@@ -67,7 +67,7 @@ def laplace(
     free: Any = None,
     max_steps: int = MAX_STEPS,
     allow_unconverged: bool = False,
-) -> Laplace:
+) -> LaplaceResult:
     """Minimise `energy(x, *args)` from `x0` by Newton's method in a trust region, and expand it there.
 
     The belief's precision is the Hessian, and its evidence is Laplace's estimate of log ∫ exp(−energy). `x0` is a
@@ -99,7 +99,7 @@ def laplace_least_squares(
     hessian: Literal["gauss-newton", "full"] = "gauss-newton",
     max_steps: int = MAX_STEPS,
     allow_unconverged: bool = False,
-) -> Laplace:
+) -> LaplaceResult:
     """Fit y = f(x, *args) + noise by Levenberg-Marquardt. The precision is JᵀR⁻¹J plus the prior's.
 
     The scale holds the noise's normaliser, so the evidence estimates log p(y). `y` has the shape that `f` returns,
@@ -124,7 +124,7 @@ def laplace_least_squares(
         )
     data = Observations.of(inputs.vector("y"), Noise(inputs.exact(kind), kind), Loss(inputs.rounded("threshold"), loss))
     refuse("laplace_least_squares", data, data.fault)
-    problem = LeastSquares(function, _free_prior(prior, start), data, hessian == "full")
+    problem = LeastSquares(inputs.dtype, function, _free_prior(prior, start), data, hessian == "full")
     return _search(problem, *start, step_limit(max_steps), allow_unconverged)
 
 
@@ -137,7 +137,7 @@ def laplace_root(
     args: Any = (),
     max_steps: int = MAX_STEPS,
     allow_unconverged: bool = False,
-) -> Laplace:
+) -> LaplaceResult:
     """Solve field(x, *args) + Λ (x − μ) = 0 on the free coordinates, where Λ and μ are the prior's.
 
     The field stands for an energy's gradient, and returns a pytree like `x0`. The precision is the symmetric part
@@ -163,7 +163,9 @@ def laplace_root(
             raise ValueError(f"the field must return the shapes of x0, {shapes[0]}, got {shapes[1]}.")
         return start.layout.split(whole)[0]
 
-    problem = Field(start.trace(on_free if callable(field) else field, args), _free_prior(prior, start))
+    problem = Field(
+        start.free.dtype, start.trace(on_free if callable(field) else field, args), _free_prior(prior, start)
+    )
     return _search(problem, *start, step_limit(max_steps), allow_unconverged)
 
 
@@ -188,24 +190,32 @@ def _energy(start: Start, energy: Callable[..., Array], args: tuple) -> Energy:
     function: Function = start.trace(energy, args)
     if np.prod(function.shape) != 1:
         raise ValueError(f"the energy must return one number, got shape {function.shape}. Sum its terms.")
-    return Energy(function, None)
+    return Energy(start.free.dtype, function, None)
 
 
 def _free_prior(prior: Gaussian | None, start: Start) -> Form | None:
     """A prior over the free coordinates, from one over those or over all."""
     if prior is None:
         return None
-    layout, form = start.layout, form_in(prior._stored, start.free.dtype)
+    layout = start.layout
     if prior.batch_shape or prior.dim not in (len(layout.free), layout.size):
         raise ValueError(
             f"prior must be one belief over all {layout.size} coordinates or the {len(layout.free)} free ones, got "
             f"dimension {prior.dim} and batch shape {prior.batch_shape}. Use vmap for a batch."
         )
-    if prior.dim < layout.size:
-        return form
-    if layout.held:
-        form, _ = blocks.condition(layout.held, form, start.held)
-    return blocks.restrict(form, tuple(np.argsort(np.argsort(layout.free)).tolist()))
+    return _conditioned(layout, prior._stored, start.held)
+
+
+@la.compiled_wide(0)
+def _conditioned(layout: Layout, prior: Stored, held: Array) -> Form:
+    def free(*given: Any) -> Form:
+        form, values = opened(given, held.dtype)
+        if prior.dim < layout.size:
+            return form
+        form = blocks.condition(layout.held, form, values)[0] if layout.held else form
+        return blocks.restrict(form, tuple(np.argsort(np.argsort(layout.free)).tolist()))
+
+    return la.wide(free, prior, held)
 
 
 def _point(point: Point) -> Array:
@@ -213,6 +223,8 @@ def _point(point: Point) -> Array:
 
 
 @la.compiled(1, 5)
-def _search(problem: Dense, layout: Layout, start: Array, held: Array, max_steps: Array, lenient: bool) -> Laplace:
-    form, last, converged, steps = upgrade(problem, start, max_steps, lenient)
-    return Laplace(wrap(stored_from(form)), converged, steps, last, held, layout)
+def _search(
+    problem: Dense, layout: Layout, start: Array, held: Array, max_steps: Array, lenient: bool
+) -> LaplaceResult:
+    stored, last, converged, steps = upgrade(problem, start, max_steps, lenient)
+    return LaplaceResult(wrap(stored), converged, steps, last, held, layout)

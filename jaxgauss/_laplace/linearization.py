@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Literal
 
 import equinox as eqx
@@ -21,7 +22,7 @@ from .._beliefs import (
     LinearGaussian,
     Noise,
     Point,
-    apply,
+    Stored,
     named_noise,
     opened,
     readout,
@@ -40,6 +41,7 @@ from .._core import (
     without_overflow,
     worst,
 )
+from .._optimize import SearchFault
 from .faults import LaplaceFault
 
 METHODS = ("taylor", "sigma")
@@ -112,89 +114,98 @@ def row_function(f: Callable[..., Array], dim: int, dtype: Any, args: tuple, row
     return Function(function.closed_over, [jnp.asarray(x) for x in jax.tree.leaves(data)], function.program)
 
 
-def tangent(function: Function, mean: Float[Array, " d"]) -> Affine:
-    value, jacobian = function.with_jacobian(mean)
-    return Affine(jacobian, value, mean)
+def line_near(
+    function: Function, method: str, dtype: np.dtype, mean: Array, cov: Array, var: Array
+) -> tuple[Affine, Float[Array, "m m"] | None, Array]:
+    """The line that stands in for a function near N(mean, cov), any covariance that it misses, and a fault.
 
-
-def regress(
-    function: Function,
-    mean: Float[Array, " d"],
-    root: Float[Array, "d d"],
-    whitener: Float[Array, "d d"],
-    var: Float[Array, " m"],
-) -> tuple[Affine, Float[Array, "m m"], Array]:
-    """The line through the points mean ± √3 rootᵢ, the covariance that it misses, and a fault.
-
-    `whitener` inverts `root`, and `var` is the noise that will be added. These are central differences, so the
-    covariance is never indefinite, and both moments are exact for a sum of squares along those columns.
+    `var` holds the variances of the noise that will be added. The function runs in `dtype`, and all else is in the
+    working precision.
     """
+
+    def judged(line: Affine, missed: Array | None, cov: Array, var: Array) -> tuple:
+        """The function's dtype must be fine beside the deviations of what it predicts."""
+        matrix, offset, about = lax.stop_gradient(line := opened(line, dtype))
+        var = var + la.dot(la.matmul(matrix, cov), matrix) + (0 if missed is None else la.diagonal(missed))
+        error = (
+            0.5 * jnp.finfo(dtype).eps.item() * jnp.maximum(jnp.abs(offset), la.matvec(jnp.abs(matrix), jnp.abs(about)))
+        )
+        return (
+            line,
+            missed,
+            flag(((var > 0) & (error**2 > VARIANCE_TOLERANCE**2 * var)).any(), LaplaceFault.COARSE, dtype),
+        )
+
+    if method == "taylor":
+        point = la.wide(lambda mean: la.rounded(mean, dtype), mean)
+        value, jacobian = function.with_jacobian(point)
+        return la.wide(judged, Affine(jacobian, value, point), None, cov, var)
+    points, whitener = la.wide(partial(_sigma_points, dtype), mean, cov)
+    return la.wide(judged, *la.wide(_regress, jax.vmap(function)(points), mean, whitener), cov, var)
+
+
+def _sigma_points(dtype: np.dtype, mean: Array, cov: Array) -> tuple[Float[Array, "2d+1 d"], Float[Array, "d d"]]:
+    """mean ± √3 rootᵢ and the mean, for an upper triangular root of the covariance; and the inverse of that root.
+
+    The points stay far enough apart for `dtype` to tell them apart, as after an exact reading they would not.
+    """
+    least = lax.stop_gradient(jnp.finfo(dtype).eps.item() / VARIANCE_TOLERANCE * mean)
+    root, whitener = (x[::-1, ::-1] for x in la.ldl((cov + la.diagonal_matrix(least**2))[::-1, ::-1]).roots())
     steps = _REACH * root.T
-    values = jax.vmap(function)(mean[None] + jnp.concatenate([steps, -steps, jnp.zeros_like(steps[:1])]))
+    return (mean[None] + jnp.concatenate([steps, -steps, jnp.zeros_like(steps[:1])])).astype(dtype), whitener
+
+
+def _regress(values: Array, mean: Array, whitener: Array) -> tuple[Affine, Float[Array, "m m"]]:
+    """The line through a function's values at the sigma points, and the covariance that it misses.
+
+    These are central differences, so the covariance is never indefinite, and both moments are exact for a sum of
+    squares along the root's columns. See Nørgaard, Poulsen and Ravn (2000), "New developments in state estimation for
+    nonlinear systems", Automatica 36(11).
+    """
+    eps, values = jnp.finfo(values.dtype).eps.item(), values.astype(mean.dtype)
     ahead, behind = jnp.split(values[:-1] - values[-1:], 2)
-    slopes, bends = (ahead - behind) / (2 * _REACH), (ahead + behind) / (2 * _REACH**2)
+    # A bend that is only the rounding of the values must not give an exact sensor some noise.
+    straight = jnp.abs(ahead + behind) <= 2 * eps * (2 * jnp.abs(values[-1:]) + jnp.abs(ahead - behind))
+    slopes, bends = (ahead - behind) / (2 * _REACH), la.patch(straight, 0.0, ahead + behind) / (2 * _REACH**2)
     line = Affine(la.matmul(slopes.T, whitener), values[-1] + la.pairwise_sum(bends, 0), mean)
-    blur = jnp.finfo(mean.dtype).eps * la.fold(jnp.maximum, la.matvec(jnp.abs(whitener), jnp.abs(mean)))
-    missed = (_REACH**2 - 1) * la.gram(bends, bends)
-    spread = jnp.sqrt(lax.stop_gradient(la.dot(slopes.T, slopes.T) + la.diagonal(missed) + var))
-    coarse = (spread > 0) & (jnp.finfo(mean.dtype).eps * jnp.abs(line.offset) > VARIANCE_TOLERANCE * spread)
-    return line, missed, flag((blur > VARIANCE_TOLERANCE) | coarse.any(), LaplaceFault.COARSE, mean.dtype)
+    return line, (_REACH**2 - 1) * la.gram(bends, bends)
 
 
-def _centre(sigma: bool, belief: Form | Point) -> tuple[Array, tuple[Array, Array] | None, Array]:
-    """The mean; for sigma points, a root of the covariance and its inverse; and the fault."""
+def moments_of(belief: Form | Point) -> tuple[Array, Array, Array]:
+    """The mean, the covariance and their fault."""
     if isinstance(belief, Point):
-        return belief.value, None, of_shape(belief.fault)
-    solved = readout.solve(belief, root=sigma)
-    root = solved.inverse.root
-    roots = None if root is None else (root, la.matmul(root.T, belief.precision))
-    return belief.anchor + solved.inverse.solution, roots, solved.mean_fault
-
-
-def _variances(rows: int, noise: Noise) -> Array:
-    return la.diagonal(noise.full(rows).matrix()[0])
-
-
-@la.compiled_wide(0)
-def _plus(dtype: np.dtype, missed: Array, noise: Noise) -> tuple[Array, Array]:
-    """The covariance that the line misses plus the noise, in the working precision, and the noise's fault."""
-
-    def total(missed: Array, noise: Noise) -> tuple[Array, Array]:
-        cov, fault = opened(noise, dtype).full(missed.shape[-1]).matrix()
-        return jnp.add(*jnp.broadcast_arrays(opened(missed, dtype), cov)), fault
-
-    return la.wide(total, missed, noise)
+        return belief.value, la.diagonal_matrix(jnp.zeros_like(belief.value)), of_shape(belief.fault)
+    solved = readout.solve(belief)
+    return belief.anchor + solved.inverse.solution, solved.inverse.matrix, solved.mean_fault
 
 
 @la.compiled(0, 1)
 def _linearize(
     dtype: np.dtype, method: str, function: Function, belief: Any, noise: Noise | None
 ) -> tuple[LinearGaussian, Array]:
-    (rows,), (mean, roots, fault) = function.shape, apply(_centre, dtype, method == "sigma", belief=belief)
+    (rows,), batch = function.shape, belief.fault.shape
+    common_batch(belief=batch, **({} if noise is None else {noise.kind: noise.batch_shape}))
 
-    def one(mean: Array, roots: tuple[Array, Array] | None) -> tuple[Affine, Array | None, Array]:
-        if roots is None:
-            return tangent(function, mean), None, jnp.zeros((), dtype)
-        least = (
-            jnp.zeros(rows, dtype)
-            if noise is None
-            else apply(_variances, dtype, rows, noise=noise).reshape(-1, rows).min(0)
-        )
-        return regress(function, mean, *roots, least)
+    def covariance(noise: Noise | None) -> tuple[Array, Array]:
+        return opened(noise or Noise(jnp.zeros(rows, dtype), "var"), dtype).full(rows).matrix()
 
-    for _ in fault.shape:
-        one = jax.vmap(one)
-    line, missed, coarse = one(mean, roots)
-    finite = jnp.isfinite(line.matrix).all((-2, -1)) & jnp.isfinite(line.offset).all(-1)
-    fault = jnp.where(fault != 0, fault, jnp.where(coarse != 0, coarse, flag(~finite, LaplaceFault.BAD_START, dtype)))
-    if missed is not None and noise is not None:
-        common_batch(belief=fault.shape, **{noise.kind: noise.batch_shape})
-        missed, bad_noise = _plus(dtype, missed, noise)
-        fault = worst(fault, bad_noise.astype(dtype))
-    # A model has no fault code, so NaN marks it. Adding NaN, unlike multiplying, lets `where` drop the member.
-    marked = jnp.add(
-        *jnp.broadcast_arrays(line.offset, jnp.where(fault != 0, jnp.nan, jnp.zeros_like(fault))[..., None])
-    )
-    return LinearGaussian._of(
-        dtype, *line._replace(offset=marked), noise if missed is None else Noise(missed, "cov")
-    ), fault
+    def one(belief: Any, var: Array) -> tuple:
+        mean, cov, fault = la.memberwise(lambda belief: moments_of(opened(belief, dtype)), [belief], [()])
+        return *line_near(function, method if isinstance(belief, Stored) else "taylor", dtype, mean, cov, var), fault
+
+    def judged(line: Affine, missed: Array | None, coarse: Array, fault: Array, noise: Noise | None) -> tuple:
+        finite = jnp.isfinite(line.matrix).all((-2, -1)) & jnp.isfinite(line.offset).all(-1)
+        own = jnp.where(coarse != 0, coarse, flag(~finite, SearchFault.BAD_START, dtype))
+        fault = jnp.where(fault != 0, fault.astype(dtype), own)
+        if missed is not None:
+            cov, bad_noise = covariance(noise)
+            missed, fault = jnp.add(*jnp.broadcast_arrays(missed, cov)), worst(fault, bad_noise.astype(dtype))
+        # A model has no fault code, so NaN marks it. Adding NaN, unlike multiplying, lets `where` drop the member.
+        marks = jnp.where(fault != 0, jnp.nan, jnp.zeros_like(fault, line.offset.dtype))[..., None]
+        return line._replace(offset=jnp.add(*jnp.broadcast_arrays(line.offset, marks))), missed, fault
+
+    for _ in batch:
+        one = jax.vmap(one, (0, None))
+    least = la.wide(lambda noise: la.diagonal(covariance(noise)[0]).reshape(-1, rows).min(0), noise)
+    line, missed, fault = la.wide(judged, *one(belief, least), noise)
+    return LinearGaussian._of(dtype, *line, noise if missed is None else Noise(missed, "cov")), fault

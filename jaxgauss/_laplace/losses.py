@@ -11,7 +11,7 @@ from jax.scipy.special import erf, gammaln
 from jaxtyping import Array, Bool, Float
 
 from .. import _kernels as la
-from .._beliefs import LOG_2PI, Noise, Vectors, apply, observation
+from .._beliefs import LOG_2PI, Noise, observation, opened
 from .._core import Data, flag, worst
 from .faults import LaplaceFault
 
@@ -33,16 +33,17 @@ class Loss(eqx.Module):
     threshold: Float[Array, ""]
     kind: str | None = eqx.field(static=True)
 
-    def __call__(self, u: Array) -> tuple[Array, Array]:
-        """ρ(u), and the weight ρ′(u) / u."""
+    def __call__(self, u: Array) -> tuple[Array, Array, Array]:
+        """ρ(u), the weight ρ′(u) / u, and ρ″(u)."""
         c = self.threshold
         if self.kind == "huber":
             far = jnp.abs(u) > c
             size = jnp.where(far, jnp.abs(u), c)
-            return jnp.where(far, c * (size - 0.5 * c), 0.5 * u * u), c / size
+            return jnp.where(far, c * (size - 0.5 * c), 0.5 * u * u), c / size, (~far).astype(u.dtype)
         if self.kind == "cauchy":
-            return 0.5 * c * c * jnp.log1p((u / c) ** 2), 1 / (1 + (u / c) ** 2)
-        return 0.5 * u * u, jnp.ones_like(u)
+            weight = 1 / (1 + (u / c) ** 2)
+            return 0.5 * c * c * jnp.log1p((u / c) ** 2), weight, weight * (2 * weight - 1)
+        return 0.5 * u * u, jnp.ones_like(u), jnp.ones_like(u)
 
     def log_normaliser(self) -> Array | float:
         """log Z."""
@@ -55,10 +56,12 @@ class Loss(eqx.Module):
 
 
 class Observations(eqx.Module):
-    """Readings y (..., m) with their noise, as whitened residuals u = L⁻¹(f − y), where LLᵀ is the covariance."""
+    """Readings y (..., m) with their noise, as whitened residuals u = L⁻¹(f − y), where LLᵀ is the covariance.
+
+    All but the fault is in the working precision.
+    """
 
     y: Array
-    y_lost: Array | None
     observed: Bool[Array, "..."]
     whitener: Array  # the shape of y, or with correlated noise one axis more
     loss: Loss
@@ -67,15 +70,14 @@ class Observations(eqx.Module):
 
     @staticmethod
     def of(y: Array, noise: Noise, loss: Loss) -> "Observations":
-        """From readings and noise as they were given, in the dtype of the loss's threshold."""
+        """From readings and noise as they were given, for answers in the dtype of the loss's threshold."""
         noise, dtype = noise.shaped(y.shape[-1]), loss.threshold.dtype
         fits = len(noise.batch_shape) < y.ndim
         if not fits or any(n not in (1, m) for n, m in zip(noise.batch_shape[::-1], y.shape[-2::-1], strict=False)):
             raise ValueError(
                 f"{noise.kind} of shape {noise.value.shape} does not fit y of shape {y.shape}. Use vmap for a batch."
             )
-        rounds = dtype == np.float32 and y.dtype != dtype
-        return _gathered(loss, *apply(_whitened, dtype, rounds, y=Vectors(y), noise=noise))
+        return _gathered(dtype, y, noise, loss)
 
     def whiten(self, x: Float[Array, "... m k"]) -> Float[Array, "n k"]:
         """L⁻¹x, with a row for each entry of y, which is zero if that is missing."""
@@ -84,35 +86,33 @@ class Observations(eqx.Module):
         return white.reshape(self.y.size, x.shape[-1])
 
     def residuals(self, predicted: Array) -> Float[Array, " n"]:
-        gap = predicted - self.y
-        return self.whiten((gap if self.y_lost is None else gap - self.y_lost)[..., None])[:, 0]
+        return self.whiten((predicted - self.y)[..., None])[:, 0]
 
-    def spacing(self, predicted: Array) -> Float[Array, " n"]:
-        """About how far the floats that hold a prediction move each residual, in units of eps."""
+    def in_deviations(self, size: Array) -> Float[Array, " n"]:
+        """Sizes in the shape of y, each over its reading's deviation."""
         own = self.whitener if self.whitener.ndim == self.y.ndim else la.diagonal(self.whitener)
-        return lax.stop_gradient(jnp.where(self.observed, jnp.abs(own * predicted), 0)).ravel()
+        return jnp.where(self.observed, lax.stop_gradient(own) * size, 0).ravel()
 
 
-def _whitened(rounds: bool, y: Array, noise: Noise) -> tuple:
-    """One reading. If it `rounds` in the function's dtype, what that takes from it is kept apart."""
+def _whitened(y: Array, noise: Noise) -> tuple:
     y, observed, bad_y = observation(y)
     weight = noise.weight(observed, root=True)
-    whitener = (
-        weight.whitener if noise.dense else jnp.where(observed, jnp.sqrt(jnp.where(observed, weight.diagonal, 1)), 0)
-    )
-    lost = lax.stop_gradient(y - lax.reduce_precision(y, 8, 23)) if rounds else None
-    return y, lost, observed, whitener, weight.log_normaliser, worst(bad_y, weight.fault)
+    own = weight.whitener if noise.dense else jnp.where(observed, jnp.sqrt(jnp.where(observed, weight.diagonal, 1)), 0)
+    return y, observed, own, weight.log_normaliser, worst(bad_y, weight.fault)
 
 
-@la.compiled()
-def _gathered(
-    loss: Loss, y: Array, lost: Array | None, observed: Array, whitener: Array, logs: Array, faults: Array
-) -> Observations:
-    usable = (loss.threshold > int(loss.kind == "cauchy")) & (loss.threshold < jnp.inf)
-    loss = Loss(la.patch(~usable, 2.0, loss.threshold), loss.kind)
-    log_normaliser = _total(logs) + _total(observed.astype(y.dtype)) * (0.5 * LOG_2PI - loss.log_normaliser())
-    fault = worst(jnp.max(faults, initial=0), flag(~usable, LaplaceFault.BAD_THRESHOLD))
-    return Observations(y, lost, observed, whitener, loss, log_normaliser, fault)
+@la.compiled_wide(0)
+def _gathered(dtype: np.dtype, y: Array, noise: Noise, loss: Loss) -> Observations:
+    def totals(loss: Loss, observed: Array, logs: Array, faults: Array) -> tuple[Loss, Array, Array]:
+        usable = (loss.threshold > int(loss.kind == "cauchy")) & (loss.threshold < jnp.inf)
+        loss = Loss(la.patch(~usable, 2.0, loss.threshold.astype(logs.dtype)), loss.kind)
+        log_normaliser = _total(logs) + _total(observed.astype(logs.dtype)) * (0.5 * LOG_2PI - loss.log_normaliser())
+        fault = worst(jnp.max(faults, initial=0), flag(~usable, LaplaceFault.BAD_THRESHOLD))
+        return loss, log_normaliser, fault.astype(dtype)
+
+    batches = y.shape[:-1], noise.batch_shape
+    y, observed, whitener, *rest = la.memberwise(lambda *x: _whitened(*opened(x, dtype)), (y, noise), batches)
+    return Observations(y, observed, whitener, *la.wide(totals, loss, observed, *rest))
 
 
 def _total(x: Any) -> Array:

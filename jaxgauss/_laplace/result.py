@@ -12,7 +12,7 @@ from .._core import Checkable, Data, Inputs, require_last_axis
 from .layout import Layout
 
 
-class Laplace(Checkable):
+class LaplaceResult(Checkable):
     """A belief about a mode, and how the search for it went. After `vmap`, every field has the batch axes.
 
     `belief` is over the free coordinates. If the search failed, all its answers are refused, and say why.
@@ -58,4 +58,4 @@ class Laplace(Checkable):
         self.belief._check(proper)
 
     def __repr__(self) -> str:
-        return f"Laplace({self.belief!r}, converged={self.converged}, steps={self.steps})"
+        return f"LaplaceResult({self.belief!r}, converged={self.converged}, steps={self.steps})"

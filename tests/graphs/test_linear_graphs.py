@@ -125,7 +125,7 @@ def test_a_bad_member_harms_no_other_and_is_named_afterwards():
 
 
 @pytest.mark.parametrize("dtype", [np.float32])
-def test_float32_is_right_or_refused_along_a_chain(dtype):
+def test_float32_is_right_or_refused_along_a_chain(dtype, working):
     count, seen = 3000, set()
 
     @jax.jit
@@ -150,7 +150,7 @@ def test_float32_is_right_or_refused_along_a_chain(dtype):
         assert not (np.abs(std / want - 1) > 0.025).any() and not abs(evidence - want_evidence) > 0.1
         assert weight < 1e-2 or np.isfinite(mean).all()
         seen.add(bool(np.isfinite(evidence)))
-    assert seen == {True, False}
+    assert seen == ({True, False} if working == np.float32 else {True})
 
 
 def test_propagation_refuses_a_free_origin_and_reports_divergence():

@@ -1,12 +1,13 @@
 """Kalman chains: filter, smoother and score."""
 
-from .kalman import kalman_filter, kalman_smoother
+from .interface import kalman_filter, kalman_smoother
 from .models import NonlinearGaussian, per_step
-from .results import Filtered
+from .results import FilterResult, SmootherResult
 
 __all__ = [
-    "Filtered",
+    "FilterResult",
     "NonlinearGaussian",
+    "SmootherResult",
     "kalman_filter",
     "kalman_smoother",
     "per_step",

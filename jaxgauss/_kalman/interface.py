@@ -1,59 +1,61 @@
 """The filter and the smoother as users call them."""
 
+from dataclasses import replace
 from typing import Any
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
 from .. import _kernels as la
-from .._beliefs import Dirac, Gaussian, LinearGaussian, Logarithm, Noise, observation, opened
-from .._core import Data, Inputs, float_dtypes, of_shape, refuse, worst
+from .._beliefs import Dirac, Gaussian, LinearGaussian, Noise, observation, opened
+from .._core import Data, Inputs, float_dtypes, is_traced, of_shape, refuse, worst
 from .._laplace import row_function, vector_function
-from .chain import Chain, Link, start_of
-from .extended import Curve, linearised
+from .chain import Chain, Model, Options
+from .extended import Nonlinear, linearised
 from .models import NonlinearGaussian, PerStep
-from .results import Filtered, Smoothed
-from .score import log_evidence
+from .results import FilterResult, SmootherResult
+from .start import delay_of, start_of
 
-Model = LinearGaussian | NonlinearGaussian | PerStep
+AnyModel = LinearGaussian | NonlinearGaussian | PerStep
 
+_LONG = 128  # steps from which an associative scan pays on an accelerator
 MAX_WIDTH = 1024  # of a state or a reading; each step keeps matrices of that size
 
 
 def kalman_filter(
-    prior: Gaussian | Dirac, transition: Model, sensor: Model, ys: Data, *, parallel: bool = False
-) -> Filtered:
+    prior: Gaussian | Dirac, transition: AnyModel, sensor: AnyModel, ys: Data, *, parallel: bool | None = None
+) -> FilterResult:
     """Each state given the readings up to it, for x[t + 1] ~ transition(x[t]) and ys[t] ~ sensor(x[t]).
 
     `prior` is over the state that `ys[0]` observes, and may be flat in any directions. `ys` is (T, m), and NaN is
     missing, so missing rows at the end give forecasts. Either noise may be singular or absent. Use `vmap` for a
-    batch. `parallel` gives the same answers by an associative scan, for long series on accelerators.
+    batch. `parallel` gives the same answers by an associative scan. By default an accelerator uses that for a long
+    series, unless the batch is large, and a CPU does not.
 
     >>> walk, gauge = jg.LinearGaussian([[1]], var=1), jg.LinearGaussian([[1]], var=1)
     >>> np.round(jg.kalman_filter(jg.Gaussian.flat(1), walk, gauge, [[1], [4], [None]]).mean[:, 0], 4).tolist()
     [1.0, 3.0, 3.0]
     """
-    return Filtered(*_run("kalman_filter", prior, transition, sensor, ys, parallel))
+    return FilterResult(*_run("kalman_filter", prior, transition, sensor, ys, parallel))
 
 
 def kalman_smoother(
-    prior: Gaussian | Dirac, transition: Model, sensor: Model, ys: Data, *, parallel: bool = False
-) -> Smoothed:
+    prior: Gaussian | Dirac, transition: AnyModel, sensor: AnyModel, ys: Data, *, parallel: bool | None = None
+) -> SmootherResult:
     """Each state given all the readings. The arguments are those of `kalman_filter`.
 
     >>> walk, gauge = jg.LinearGaussian([[1]], var=1), jg.LinearGaussian([[1]], var=1)
     >>> np.round(jg.kalman_smoother(jg.Gaussian.flat(1), walk, gauge, [[1], [4]]).mean[:, 0], 4).tolist()
     [2.0, 3.0]
     """
-    return Smoothed(*_run("kalman_smoother", prior, transition, sensor, ys, parallel))
+    return SmootherResult(*_run("kalman_smoother", prior, transition, sensor, ys, parallel))
 
 
 def _run(
-    what: str, prior: Any, transition: Model, sensor: Model, ys: Data, parallel: bool
-) -> tuple[Chain, Logarithm, np.dtype]:
+    what: str, prior: Any, transition: AnyModel, sensor: AnyModel, ys: Data, parallel: bool | None
+) -> tuple[Chain, np.dtype]:
     if not isinstance(prior, Gaussian | Dirac):
         raise TypeError(f"prior must be a Gaussian or a Dirac, got {type(prior).__name__}.")
     if prior.batch_shape:
@@ -80,17 +82,33 @@ def _run(
             f"a chain's states and readings have at most {MAX_WIDTH} entries, got {prior.dim} and {readings.shape[1]}. "
             "Time is the first axis of ys."
         )
-    links = [
-        _link(
+    models = [
+        _checked(
             name, models[name], len(readings) if isinstance(given[name], PerStep) else None, (rows, prior.dim), inputs
         )
         for name, rows in zip(given, (prior.dim, readings.shape[1]), strict=True)
     ]
-    found, fault = _open(inputs.dtype, bool(parallel), *jax.tree.map(la.on_device, (prior._stored, *links, readings)))
-    return *refuse(what, found, fault), inputs.dtype
+    parallel = None if parallel is None and len(readings) >= _LONG else bool(parallel)
+    flat, nonlinear = _is_flat(prior), any(isinstance(model, Nonlinear) for model in models)
+    diffuse = False if nonlinear or isinstance(prior, Dirac) else flat or None
+    starts_late = is_traced(readings) or bool(np.isnan(np.asarray(readings)[0].astype(float)).all())
+    options = Options(diffuse, diffuse is not False and flat is not False and starts_late, parallel)
+    chain, fault = _open(inputs.dtype, options, *jax.tree.map(la.on_device, (prior._stored, models, readings)))
+    # What is known now stays concrete under jit, so that the result can compile less.
+    known = ({} if diffuse is None else {"diffuse": np.bool_(diffuse)}) | (
+        {} if options.delayed else {"delayed": np.False_}
+    )
+    chain = replace(chain, start=chain.start._replace(**known), options=Options(None, True, parallel))
+    return refuse(what, chain, fault), inputs.dtype
 
 
-def _link(name: str, model: Any, steps: int | None, shape: tuple[int, int], inputs: Inputs) -> Any:
+def _is_flat(prior: Gaussian | Dirac) -> bool | None:
+    """None if it cannot be seen."""
+    parts = jax.tree.leaves(prior._stored[2:4]) if isinstance(prior, Gaussian) else [np.ones(1)]
+    return None if is_traced(parts) else not any(np.asarray(x).any() for x in parts)
+
+
+def _checked(name: str, model: Any, steps: int | None, shape: tuple[int, int], inputs: Inputs) -> Any:
     """Check a model's shapes. `steps` is None unless it varies in time."""
 
     def require_batch(part: str, batch: tuple[int, ...], optional: bool = False) -> None:
@@ -120,36 +138,32 @@ def _link(name: str, model: Any, steps: int | None, shape: tuple[int, int], inpu
     ((kind, value),) = (model._noise or {"var": 0}).items()
     noise = Noise(Inputs(inputs.dtype, **{kind: value}).exact(kind), kind).shaped(shape[0])
     require_batch(kind, noise.batch_shape, optional=True)
-    return Curve(
-        function, _for_steps(shape[0], () if steps is None else (steps,), noise), model._method, steps is not None
-    )
-
-
-@la.compiled_wide(0, 1)
-def _for_steps(rows: int, steps: tuple[int, ...], noise: Noise) -> Noise:
-    return la.wide(lambda noise: noise.full(rows).broadcast(steps), noise)
+    return Nonlinear(function, noise, model._method, steps is not None)
 
 
 @la.compiled(0, 1)
-def _open(
-    dtype: np.dtype, parallel: bool, prior: Any, move: Any, sensor: Any, ys: Array
-) -> tuple[tuple[Chain, Logarithm], Array]:
-    models, faults = [(move, None), (sensor, None)], []
-    if isinstance(move, Curve) or isinstance(sensor, Curve):
-        models, *faults = linearised(prior, move, sensor, ys, dtype)
+def _open(dtype: np.dtype, options: Options, prior: Any, models: list, ys: Array) -> tuple[Chain, Array]:
+    """The chain, and the fault of bad input."""
+    faults = []
+    if any(isinstance(model, Nonlinear) for model in models):
+        models, *faults = linearised(prior, models, ys, dtype)
 
-    def model_of(prior: Any, models: list) -> tuple:
+    def prepare(prior: Any, models: list) -> tuple:
         prior, models = opened((prior, models), dtype)
-        (move, sensor), faults = zip(*(Link.of(*model) for model in models), strict=True)
-        return (start_of(prior, move, sensor), move, sensor), faults
+        checked = ((x, jnp.zeros((), dtype)) if isinstance(x, Model) else Model.of(x) for x in models)
+        (transition, sensor), faults = zip(*checked, strict=True)
+        eps = jnp.finfo(sensor.matrix.dtype).eps
+        singular = sensor.var == 0 if sensor.cov is None else la.invert(sensor.cov).condition > 0.01 / eps
+        start = start_of(prior, transition, sensor, options.diffuse)
+        return (start, transition, sensor, singular.any()), worst(start.form.fault, *faults)
 
-    def refused(total: Logarithm, faults: list[Array]) -> tuple[Array, Logarithm, Array]:
-        fault = worst(*(fault.max() for fault in faults))
-        return fault, total._replace(fault=jnp.where(fault != 0, fault, total.fault)), of_shape(fault)
+    def read(parts: tuple, ys: Array, *faults: Array) -> tuple[Chain, Array]:
+        (start, transition, *rest), (ys, observed, bad_ys) = parts, observation(opened(ys, dtype))
+        delay = delay_of(start.delayed if options.delayed else None, transition, observed)
+        fault = worst(bad_ys.max(), *faults).astype(ys.dtype)
+        start = start._replace(form=start.form._replace(fault=fault))
+        return Chain(start, transition, *rest, delay, ys, observed, options), of_shape(fault).astype(dtype)
 
-    # The model is prepared apart from the readings, and the faults join last, so that series with one model share it.
-    model, bad_links = la.wide(model_of, prior, models)
-    ys, observed, bad_ys = la.wide(lambda ys: observation(opened(ys, dtype)), ys)
-    chain = Chain(*model, ys=ys, observed=observed, parallel=parallel)
-    fault, total, at_once = la.wide(refused, log_evidence(chain), [chain.start.form.fault, bad_ys, *bad_links, *faults])
-    return (eqx.tree_at(lambda chain: chain.start.form.fault, chain, fault), total), at_once
+    # The model is prepared apart from the readings, so that series with one model share it.
+    parts, fault = la.wide(prepare, prior, models)
+    return la.wide(read, parts, ys, fault, *faults)
