@@ -95,7 +95,7 @@ OPERATIONS = {
         ).log_evidence
     ),
     "kalman_smoother per_step": lambda z, cov: (
-        jg.kalman_smoother(belief(z[0], cov[0]), jg.per_step(model(z, cov)), model(z[0], cov[0]), z, parallel=True).cov
+        jg.kalman_smoother(jg.Dirac(z[0]), jg.per_step(model(z, cov)), model(z[0], cov[0]), z).cov
     ),
 }
 NOT_LOWERED = {
@@ -110,7 +110,7 @@ NOT_LOWERED = {
     "save",
     "load",
 }
-NOT_LOWERED |= {"working_precision"}
+NOT_LOWERED |= {"working_precision", *(name for name in jg.__all__ if name.endswith("Result"))}
 
 
 def lower(operation, dim, count=512):

@@ -328,7 +328,7 @@ class Gaussian(Belief):
 
 @lru_cache(maxsize=64)
 def _flat(dim: int, dtype: np.dtype, _working: np.dtype) -> Stored:
-    types = jax.eval_shape(lambda: apply(construct.constant, dtype, dim, value=Scalars(np.zeros((), dtype))))
+    types = jax.eval_shape(lambda: apply(construct.constant, dtype, dim, value=Scalars(jnp.zeros((), dtype))))
     return jax.tree.map(lambda t: la.on_device(np.zeros(t.shape, t.dtype)), types)
 
 

@@ -144,8 +144,8 @@ class Function(eqx.Module):
         if not any(la.uses(name, closed) for name in ("custom_jvp_call", "custom_vjp_call")):
             return function
 
-        def derivative(x: Array, *parts: list[Array]) -> Any:
-            f = Function(*parts, function.program)
+        def derivative(x: Array, closed_over: list[Array], arguments: Any) -> Any:
+            f = Function(closed_over, arguments, function.program)
             return jax.jvp(f, (x,), (x,)) if f.forward else f.gradient(x, f(x))
 
         rules = la.record(derivative, x, function.closed_over, function.arguments)

@@ -17,7 +17,7 @@ Columns = Float[Array, "N k"]
 
 
 class Equations(eqx.Module):
-    """Λx = slope, as an equation for `with_implicit_derivative`. The variables' rough covariances are the preconditioner."""
+    """Λx = slope, as an implicit equation. The variables' rough covariances are the preconditioner."""
 
     blocks: Blocks
     slope: Float[Array, " N"]

@@ -129,7 +129,7 @@ def _rows(tree: Any, group: Group) -> Any:
 
 
 @la.compiled_wide()
-def _pick(tree: Any, rows: Array) -> Any:
+def _pick(tree: Any, rows: np.ndarray) -> Any:
     return la.wide(lambda tree, rows: jax.tree.map(lambda x: x[rows], tree), tree, rows)
 
 
@@ -144,7 +144,7 @@ def _each(dtype: np.dtype, count: int, belief: Stored) -> Form:
 
 
 @la.compiled_wide()
-def _observations(y: Array, noise: Noise, loss: Loss) -> Observations:
+def _observations(y: Any, noise: Noise, loss: Loss) -> Observations:
     own = noise.batch_shape == y.shape[:1]
     noise = noise if own or not noise.batch_shape else la.wide(lambda x: jax.tree.map(lambda x: x[0], x), noise)
     return jax.vmap(Observations.of, (0, 0 if own else None, None))(y, noise, loss)

@@ -4,7 +4,7 @@ from .._core import Cause
 
 _REFACTOR = (
     "Give the factors as functions, or build them with model.likelihood(y, near=...), which work near the answer; or "
-    "add absolute readings.{float64}"
+    "add absolute readings.{working}"
 )
 
 
@@ -16,7 +16,7 @@ class GraphFault(Cause):
         (
             "the graph is under-constrained: some direction that moves this variable is flat or has negative "
             "curvature, or so nearly that rounding decides. Relative readings alone fix no origin, so add a prior or "
-            "an absolute reading, also along thousands of relative steps.{float64}"
+            "an absolute reading.{working}"
         ),
     )
     SWEEP_LIMIT = (

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any, cast
+from typing import Any, ClassVar, cast
 
 import equinox as eqx
 import jax
@@ -14,7 +14,7 @@ from jaxtyping import Array, Bool, Int
 from .. import _kernels as la
 from .._beliefs import MEAN_TOLERANCE, Form, move
 from .._core import with_implicit_derivative, worst
-from .._laplace import LeastSquares, apart
+from .._laplace import LeastSquares, bypassed, unless_failed
 from .._optimize import NOISE, Found, Local, Problem, SearchFault, Solve, Vector, inside, search
 from . import elimination, joint
 from .exact import Elimination, infer
@@ -53,8 +53,11 @@ def _independent(form: Form) -> Form:
 
 
 def linearised(structure: Structure, parts: list[Part], x: Vector) -> list[Form]:
+    def form(fit: LeastSquares, x: Vector) -> Form:
+        return inside(LeastSquares.expansion)(fit, x, *fit.derivatives(x))
+
     return [
-        la.wide(_independent, part.each(LeastSquares.form, own)) if isinstance(part, Fits) else part
+        la.wide(_independent, part.each(form, own)) if isinstance(part, Fits) else part
         for part, own in zip(parts, spread(structure, x), strict=True)
     ]
 
@@ -65,6 +68,7 @@ class Sparse(Problem):
     parts: list[Part]
     structure: Structure = eqx.field(static=True)
     plan: Plan = eqx.field(static=True)
+    small: ClassVar[bool] = False
 
     @property
     def resolution(self) -> float:
@@ -73,9 +77,6 @@ class Sparse(Problem):
     @property
     def bare(self) -> "Sparse":
         return replace(self, parts=[Fits(x.problem.bare) if isinstance(x, Fits) else x for x in self.parts])
-
-    def run(self, f: Callable[..., Any], *args: Any) -> Any:
-        return la.wide(f, *args)
 
     def _of_fits(self, f: Callable[[LeastSquares, Vector], Any], x: Vector) -> list:
         pairs = zip(self.parts, spread(self.structure, x), strict=True)
@@ -89,8 +90,8 @@ class Sparse(Problem):
             form = move(form._replace(scale=jnp.zeros_like(form.scale)), x)
             return Local(-form.scale, -form.gradient, form.weights, NOISE * form.rounding.scale, form.precision)
 
-        parts = zip(values, self.parts, spread(self.structure, x), strict=True)
-        energies, gradients, _, noises, blocks = map(list, zip(*(own or of_form(*x) for own, *x in parts), strict=True))
+        parts = zip(values, zip(self.parts, spread(self.structure, x), strict=True), strict=True)
+        energies, gradients, _, noises, blocks = map(list, zip(*(own or of_form(*x) for own, x in parts), strict=True))
         gradient, diagonal = collect(self.structure, gradients), diagonal_size(self.structure, blocks)
         return Local(joint.total(energies), gradient, diagonal, joint.total(noises), blocks)
 
@@ -115,7 +116,7 @@ class Sparse(Problem):
 
 
 @inside
-def _polished(problem: Sparse, found: Found, hessians: list[Array | None]) -> tuple[Vector, Array, Array]:
+def _polished(problem: Sparse, found: Found, hessians: list[Array | None]) -> tuple[Array, ...]:
     """The point after one Newton step, the search's fault, and that of the input."""
     (step, definite), ended = problem.newton(hessians, found.local.gradient), found.fault == 0
     x = jnp.where(
@@ -133,6 +134,8 @@ def infer_at_mode(
     found = search(still, lax.stop_gradient(start), max_steps)
     x, code, given = _polished(still, found, still.hessians(found.x))
     unusable = worst(given, jnp.where(code == int(SearchFault.BAD_START), code, 0))
-    forms = apart(lambda p: linearised(structure, p.parts, with_implicit_derivative(p, x)), problem, unusable)
+    problem, bypass = bypassed(problem, unusable)
+    forms = linearised(structure, problem.parts, with_implicit_derivative(problem, x))
+    forms = [la.wide(unless_failed, form, unusable, bypass) for form in forms]
     inferred = infer(structure, problem.plan, forms, 0 * code if lenient else code)
     return inferred, x, (code == 0) & (given == 0), found.steps

@@ -3,7 +3,6 @@
 from typing import Any
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
@@ -151,9 +150,7 @@ def _each(structure: Structure, plan: Any, method: str, found: Elimination | Pro
     def one(found: Elimination | Propagation, *args: Any) -> Any:
         return closed(getattr(found, method)(structure, plan, *args), found.evidence.fault.dtype)
 
-    for _ in found.evidence.value.shape:
-        one = jax.vmap(one, (0, *[None] * len(args)))
-    return la.wide(one, found, *args)
+    return la.wide(la.over_batch(one, found.evidence.value.shape, (0, *[None] * len(args))), found, *args)
 
 
 @la.compiled_wide()

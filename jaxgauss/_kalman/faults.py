@@ -8,7 +8,8 @@ class ChainFault(Cause):
         30,
         (
             "rounding or overflow may have spoiled the chain: some state is far less certain than the differences that "
-            "the sensor reads, as after a very long gap or when it grows unseen. Add some noise.{working}"
+            "the sensor reads, as after a very long gap or when it grows unseen, or it lies very far from the origin. "
+            "Add some noise, or move the origin.{working}"
         ),
     )
     KNOWN_READING = (

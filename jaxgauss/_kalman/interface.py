@@ -88,24 +88,24 @@ def _run(
         )
         for name, rows in zip(given, (prior.dim, readings.shape[1]), strict=True)
     ]
-    parallel = None if parallel is None and len(readings) >= _LONG else bool(parallel)
-    flat, nonlinear = _is_flat(prior), any(isinstance(model, Nonlinear) for model in models)
-    diffuse = False if nonlinear or isinstance(prior, Dirac) else flat or None
-    starts_late = is_traced(readings) or bool(np.isnan(np.asarray(readings)[0].astype(float)).all())
-    options = Options(diffuse, diffuse is not False and flat is not False and starts_late, parallel)
+    options = _options(prior, models, readings, parallel)
     chain, fault = _open(inputs.dtype, options, *jax.tree.map(la.on_device, (prior._stored, models, readings)))
-    # What is known now stays concrete under jit, so that the result can compile less.
-    known = ({} if diffuse is None else {"diffuse": np.bool_(diffuse)}) | (
-        {} if options.delayed else {"delayed": np.False_}
-    )
-    chain = replace(chain, start=chain.start._replace(**known), options=Options(None, True, parallel))
-    return refuse(what, chain, fault), inputs.dtype
+    # What is known now stays concrete under jit, so that the result can compile less. All results have one structure.
+    start = chain.start if options.diffuse is None else chain.start._replace(diffuse=np.bool_(options.diffuse))
+    start = start if options.delayed else start._replace(delayed=np.False_)
+    return refuse(what, replace(chain, start=start, options=Options(None, True, options.parallel)), fault), inputs.dtype
 
 
-def _is_flat(prior: Gaussian | Dirac) -> bool | None:
-    """None if it cannot be seen."""
-    parts = jax.tree.leaves(prior._stored[2:4]) if isinstance(prior, Gaussian) else [np.ones(1)]
-    return None if is_traced(parts) else not any(np.asarray(x).any() for x in parts)
+def _options(prior: Gaussian | Dirac, models: list, ys: Array, parallel: bool | None) -> Options:
+    """As many choices as the kinds of the arguments and their concrete values decide."""
+    parallel = None if parallel is None and len(ys) >= _LONG else bool(parallel)
+    if isinstance(prior, Dirac) or any(isinstance(model, Nonlinear) for model in models):
+        return Options(False, False, parallel)
+    starts_late = is_traced(ys) or bool(np.isnan(np.asarray(ys)[0].astype(float)).all())
+    if is_traced(shape := (prior._stored.gradient, prior._stored.precision)):
+        return Options(None, starts_late, parallel)
+    flat = not any(np.asarray(x).any() for x in jax.tree.leaves(shape))
+    return Options(flat or None, flat and starts_late, parallel)
 
 
 def _checked(name: str, model: Any, steps: int | None, shape: tuple[int, int], inputs: Inputs) -> Any:
@@ -158,11 +158,11 @@ def _open(dtype: np.dtype, options: Options, prior: Any, models: list, ys: Array
         return (start, transition, sensor, singular.any()), worst(start.form.fault, *faults)
 
     def read(parts: tuple, ys: Array, *faults: Array) -> tuple[Chain, Array]:
-        (start, transition, *rest), (ys, observed, bad_ys) = parts, observation(opened(ys, dtype))
+        (start, transition, sensor, exact), (ys, observed, bad_ys) = parts, observation(opened(ys, dtype))
         delay = delay_of(start.delayed if options.delayed else None, transition, observed)
         fault = worst(bad_ys.max(), *faults).astype(ys.dtype)
         start = start._replace(form=start.form._replace(fault=fault))
-        return Chain(start, transition, *rest, delay, ys, observed, options), of_shape(fault).astype(dtype)
+        return Chain(start, transition, sensor, exact, delay, ys, observed, options), of_shape(fault).astype(dtype)
 
     # The model is prepared apart from the readings, so that series with one model share it.
     parts, fault = la.wide(prepare, prior, models)

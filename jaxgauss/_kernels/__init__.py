@@ -18,7 +18,7 @@ from .lanes import settled
 from .loops import looping, once
 from .pivoting import general_inverse, ldl
 from .precision import has_float64, on_device, rounded, tracing, working_dtype, working_precision
-from .primitive import broadcast_batch, uses
+from .primitive import broadcast_batch, over_batch, uses
 from .products import dot, gram, matmul, matvec
 from .rank import for_each, reveal_rank
 from .sharing import jvp_of_moving, moving, sharing
@@ -56,6 +56,7 @@ __all__ = [
     "moving",
     "on_device",
     "once",
+    "over_batch",
     "pairwise_sum",
     "patch",
     "reciprocal",

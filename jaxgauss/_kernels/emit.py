@@ -308,9 +308,9 @@ def _lower_operations(context: Any, *given: Any, group: tuple, inputs: tuple, ou
         if entry.name == "convert":
             values[entry] = hlo.convert(array_of(entry.dtype), *args)
         elif entry.name in ("eq", "ne", "lt", "le", "gt", "ge"):
-            values[entry] = hlo.compare(*args, hlo.ComparisonDirectionAttr.get(entry.name.upper()))
+            values[entry] = hlo.compare(args[0], args[1], hlo.ComparisonDirectionAttr.get(entry.name.upper()))
         else:
-            values[entry] = getattr(hlo, _STABLEHLO.get(entry.name, entry.name))(*args)
+            values[entry] = getattr(hlo, _STABLEHLO.get(entry.name) or entry.name)(*args)
     return [values[entry] for entry in outputs]
 
 

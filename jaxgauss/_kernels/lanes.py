@@ -201,7 +201,7 @@ def _while(equation: JaxprEqn, lanes: int, *operands: Value) -> list[Value]:
 
 
 def scan_counts(equation: JaxprEqn) -> tuple[int, int]:
-    """How many of a scan's operands are constants, and how many are carried. Rows have an axis more than a step sees."""
+    """How many of a scan's operands are constant, and how many carried. Rows have an axis more than a step sees."""
 
     def same_rank(outer: Sequence[Any], inner: Sequence[Any]) -> int:
         return sum(a.aval.ndim == b.aval.ndim for a, b in zip(outer, inner, strict=True))

@@ -106,7 +106,7 @@ def one_function(f: Callable[..., T], *operands: Array) -> T:
 
 def _lower_function(context: Any, *operands: Any, program: Any) -> Any:
     results = mlir.lower_fun(jax.jit(jaxpr_as_fun(program)))(context, *operands)
-    marks = {"xla_cpu_small_call": ir.StringAttr.get("true"), "inlineable": ir.StringAttr.get("false")}
+    marks: dict[str, Any] = {"xla_cpu_small_call": ir.StringAttr.get("true"), "inlineable": ir.StringAttr.get("false")}
     results[0].owner.attributes["mhlo.frontend_attributes"] = ir.DictAttr.get(marks)
     return results
 

@@ -60,6 +60,11 @@ def broadcast_batch(x: Array, batch_shape: tuple[int, ...], rank: int) -> Array:
     return jnp.broadcast_to(x, batch_shape + x.shape[x.ndim - rank :])
 
 
+def over_batch(f: Callable[..., Any], batch_shape: tuple[int, ...], in_axes: Any = 0) -> Callable[..., Any]:
+    """`f` under one `vmap` for each batch axis."""
+    return reduce(lambda f, _: jax.vmap(f, in_axes), batch_shape, f)
+
+
 def on_its_own(f: Callable[..., Any], *operands: Any) -> Any:
     """`f(*operands)`, which XLA's CPU compiler may not fuse with its neighbours.
 

@@ -77,4 +77,7 @@ def small_matrices(target: Target, program: Program, *operands: Array) -> list[A
     if target.one_cpu and inverts and (large or uses("while", program)):
         largest = max(t.size for t in (*program.in_avals, *program.out_avals))
         otherwise = partial(in_lanes, math.isqrt(largest), 2 * largest, program)
+    sizes = [t.size for t in (*program.in_avals, *program.out_avals)]
+    if target.cpu and math.prod(np.broadcast_shapes(*batches)) < FEWEST_LANES and 5 * sizes.count(1) < sum(sizes):
+        return otherwise(*operands)  # a few members compile sooner as arrays, unless they come entry by entry
     return written_out(program, operands, batches, target.cpu, target.one_cpu, otherwise)

@@ -71,7 +71,7 @@ def call(
     x64: bool | None = None,
     choice: Choice = None,
 ) -> T:
-    """`f(*args)` as one call of the primitive. Each leaf of the arguments starts with so many batch axes as `ranks` says."""
+    """`f(*args)` as one call of the primitive. `ranks` counts the batch axes of each leaf of the arguments."""
     operands, structure = jax.tree.flatten(tuple(args))
     with jax.enable_x64(x64 := needs_x64(operands) if x64 is None else x64):
         types = [jax.typeof(x) for x in operands]

@@ -1,12 +1,12 @@
 """The Laplace upgrades, and linear models that stand in for functions."""
 
+from .failures import bypassed, unless_failed
 from .faults import LaplaceFault
 from .interface import MAX_STEPS, laplace, laplace_at, laplace_least_squares, laplace_root, step_limit
 from .linearization import line_near, linearize, moments_of, require_method, row_function, vector_function
 from .losses import Loss, Observations, loss_threshold
 from .problems import LeastSquares
 from .result import LaplaceResult
-from .upgrade import apart
 
 __all__ = [
     "LaplaceFault",
@@ -15,7 +15,7 @@ __all__ = [
     "Loss",
     "MAX_STEPS",
     "Observations",
-    "apart",
+    "bypassed",
     "laplace",
     "laplace_at",
     "laplace_least_squares",
@@ -27,5 +27,6 @@ __all__ = [
     "require_method",
     "row_function",
     "step_limit",
+    "unless_failed",
     "vector_function",
 ]

@@ -50,12 +50,8 @@ def laplace_at(energy: Callable[..., Array], x: Any, *, args: Any = (), free: An
         fault = jnp.asarray(0 if fault is None else of_shape(fault), start.free.dtype)
         return expand(_energy(start, energy, args), start.free, fault)
 
-    if isinstance(x, Dirac):
-        for _ in x.batch_shape:
-            one = jax.vmap(one)
-        stored = one(read(x, _point), x._stored.fault)
-    else:
-        stored = one(x)
+    points = isinstance(x, Dirac)
+    stored = la.over_batch(one, x.batch_shape)(read(x, _point), x._stored.fault) if points else one(x)
     return wrap(refuse("laplace_at", stored, stored.fault))
 
 

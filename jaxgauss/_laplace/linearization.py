@@ -204,8 +204,6 @@ def _linearize(
         marks = jnp.where(fault != 0, jnp.nan, jnp.zeros_like(fault, line.offset.dtype))[..., None]
         return line._replace(offset=jnp.add(*jnp.broadcast_arrays(line.offset, marks))), missed, fault
 
-    for _ in batch:
-        one = jax.vmap(one, (0, None))
     least = la.wide(lambda noise: la.diagonal(covariance(noise)[0]).reshape(-1, rows).min(0), noise)
-    line, missed, fault = la.wide(judged, *one(belief, least), noise)
+    line, missed, fault = la.wide(judged, *la.over_batch(one, batch, (0, None))(belief, least), noise)
     return LinearGaussian._of(dtype, *line, noise if missed is None else Noise(missed, "cov")), fault

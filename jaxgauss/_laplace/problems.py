@@ -1,12 +1,12 @@
 """The three things that can be upgraded: an energy, a least-squares fit and a field.
 
-A user's function runs in the user's dtype, and outside the library's primitives, so it may be any JAX code. The methods
-that are marked `inside` then do the arithmetic on its values, in the working precision.
+A user's function runs in the user's dtype, and outside the library's primitives, so it may be any JAX code. The
+arithmetic on its values then runs `inside`, in the working precision.
 """
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple, Self, cast
 
 import equinox as eqx
 import jax
@@ -42,7 +42,7 @@ class Dense(Problem):
     prior: Form | None
 
     @property
-    def bare(self) -> "Dense":
+    def bare(self) -> Self:
         return eqx.tree_at(lambda problem: problem.function, self, None)
 
     @property
@@ -109,13 +109,13 @@ class Dense(Problem):
         inverse = lax.cond(la.everywhere(self.is_sharp(condition)), lambda: inverse, jax.checkpoint(partly))
         return la.matvec(inverse, b).astype(self.dtype)
 
-    def form(self, x: Vector) -> Form:
-        """The belief about x, prior included."""
+    def derivatives(self, x: Vector) -> tuple[Any, tuple[Matrix, Scalar] | None]:
+        """What `expansion` needs of the user's function."""
         values = self.evaluate(x)
-        return self.expansion(x, values, self.own_hessian(x, values) if self.exact else None)
+        return values, self.own_hessian(x, values) if self.exact else None
 
-    @inside
     def expansion(self, x: Vector, values: Any, hessian: tuple[Matrix, Scalar] | None) -> Form:
+        """The belief about x, prior included."""
         terms = self.own_terms(x, values)
         curvature, error = (terms.curvature, self.resolution) if hessian is None else hessian
         own = fresh(x, -terms.value, -terms.gradient, la.symmetrise(curvature), jnp.zeros_like(terms.value))

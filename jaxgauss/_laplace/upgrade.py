@@ -1,25 +1,21 @@
-"""From a search's last point to a belief: a last check, implicit derivatives, and keeping failures apart."""
+"""From a search's last point to a belief: a last check, and implicit derivatives."""
 
-from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Int
 
 from .. import _kernels as la
-from .._beliefs import MEAN_TOLERANCE, Form, Stored, closed, semidefinite
+from .._beliefs import MEAN_TOLERANCE, Stored, closed, semidefinite
 from .._core import flag, with_implicit_derivative, worst
 from .._optimize import Found, Local, SearchFault, Vector, curved, inside, least_damping, search
+from .failures import bypassed, unless_failed
 from .faults import LaplaceFault
 from .problems import Dense, Energy, Field, LeastSquares, Matrix
 
-T = TypeVar("T")
-
 _MOST_SHIFT = 0.3
-_MOST_CUT = 4096  # entries of an array that is copied for each member to keep a failure out of its gradient
 
 
 @inside
@@ -84,28 +80,6 @@ def _settle(problem: Dense, start: Vector, max_steps: Array) -> tuple[Found, Vec
     return found._replace(x=x, fault=fault), diagonal, taken
 
 
-def apart(build: Callable[[Any], T], inputs: Any, fault: Array) -> T:
-    """`build(inputs)`, which is a form or a list of them, or finite stand-ins if there is a fault.
-
-    The user's function may then have NaN derivatives, so the gradient takes a way round it. That way passes on a
-    refused answer's NaN, and also the zero of a member that `where` dropped.
-    """
-    floats, rest = eqx.partition(inputs, eqx.is_inexact_array)
-    cut = jax.tree.map(lambda x: la.held_where(fault != 0, x) if x.size <= _MOST_CUT else x, floats)
-    total = la.wide(
-        lambda xs: sum((x.sum().astype(fault.dtype) for x in xs), jnp.zeros((), fault.dtype)), jax.tree.leaves(floats)
-    )
-
-    def guarded(form: Form, fault: Array, total: Array) -> Form:
-        way_round = la.patch(jnp.array(True), 0.0, total).astype(form.scale.dtype)
-        stand_in = jax.tree.map(lambda x: jnp.where(fault != 0, way_round, x), form)
-        code = jnp.where(fault != 0, fault.astype(form.fault.dtype), form.fault)
-        return stand_in._replace(rounding=lax.stop_gradient(stand_in.rounding), fault=lax.stop_gradient(code))
-
-    forms = build(eqx.combine(cut, rest))
-    return jax.tree.map(lambda form: la.wide(guarded, form, fault, total), forms, is_leaf=lambda x: isinstance(x, Form))
-
-
 @inside
 def _examined(problem: Energy, x: Vector, values: tuple, hessian: Matrix) -> Array:
     finite = la.all_finite(x, *values[:2], hessian)
@@ -119,9 +93,13 @@ def expand(problem: Energy, x: Vector, fault: Array) -> Stored:
     still, point = lax.stop_gradient((problem, x))
     values = still.evaluate(point)
     fault = worst(fault, _examined(still, point, values, still.own_hessian(point, values)[0]))
-    return la.memberwise(
-        lambda form: closed(form, x.dtype), [apart(lambda x: x[0].form(x[1]), (problem, x), fault)], [()]
-    )
+    (problem, x), bypass = bypassed((problem, x), fault)
+    return _expanded(problem, x, *problem.derivatives(x), fault, bypass)
+
+
+@inside
+def _expanded(problem: Energy, x: Vector, values: tuple, hessian: Any, fault: Array, bypass: Array) -> Stored:
+    return closed(unless_failed(problem.expansion(x, values, hessian), fault, bypass), problem.dtype)
 
 
 def upgrade(
@@ -132,13 +110,20 @@ def upgrade(
     given, excused = problem.input_fault(), (code != int(SearchFault.BAD_START)) & lenient
     fault = worst(given, jnp.where(excused, 0, code).astype(x.dtype))
 
-    def judged(form: Form, diagonal: Vector, checked: Array) -> tuple[Stored, Array]:
-        """If so small a step changed the curvature, as when an amplitude goes to zero, the curvature is an accident."""
+    @inside
+    def belief(
+        problem: Dense, x: Vector, derivatives: tuple, failure: tuple, diagonal: Vector, checked: Array
+    ) -> tuple:
+        form = unless_failed(problem.expansion(x, *derivatives), *failure)
+        # If so small a step changed the curvature, as when an amplitude goes to zero, the curvature is an accident.
         shifted = jnp.abs(lax.stop_gradient(la.diagonal(form.precision)) - diagonal) > _MOST_SHIFT * diagonal
         fragile = la.fold(jnp.logical_or, shifted) & checked
         fault = worst(form.fault, flag(fragile & (not lenient), SearchFault.CURVATURE))
-        return closed(form._replace(fault=fault), x.dtype), fragile
+        return closed(form._replace(fault=fault), problem.dtype), fragile
 
-    form = apart(lambda problem: problem.form(with_implicit_derivative(problem, x)), problem, fault)
-    stored, fragile = la.memberwise(judged, (form, diagonal, stepped & (fault == 0)), [()] * 3)
+    problem, bypass = bypassed(problem, fault)
+    mode = with_implicit_derivative(problem, x)
+    stored, fragile = belief(
+        problem, mode, problem.derivatives(mode), (fault, bypass), diagonal, stepped & (fault == 0)
+    )
     return stored, x, (code == 0) & (given == 0) & ~fragile, steps

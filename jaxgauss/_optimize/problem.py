@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import wraps
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, ClassVar, NamedTuple, TypeVar, cast
 
 import equinox as eqx
 import jax
@@ -42,6 +42,7 @@ class Problem(eqx.Module):
     """An energy that comes from users' functions. Points are in their `dtype`, and models in the working precision."""
 
     dtype: np.dtype = eqx.field(static=True)
+    small: ClassVar[bool] = True  # whether its curvature is one matrix, so that a batch of such problems is common
 
     @property
     def eps(self) -> float:
@@ -77,10 +78,6 @@ class Problem(eqx.Module):
         fall, by_gradients = old.value - new.value, -0.5 * la.fold(jnp.add, (old.gradient + new.gradient) * step.move)
         return jnp.where(jnp.abs(fall - by_gradients) <= old.noise, by_gradients, fall) / step.promise(old.gradient)
 
-    def run(self, f: Callable[..., Any], *args: Any) -> Any:
-        """How its arithmetic is scheduled."""
-        return la.memberwise(f, args, [()] * len(args))
-
 
 def inside(f: F) -> F:
     """Make `f(problem, *arrays)` run in the working precision, on the bare problem and with every float widened."""
@@ -92,6 +89,7 @@ def inside(f: F) -> F:
         def widened(problem: Problem, *args: Any) -> Any:
             return f(problem, *jax.tree.map(lambda x: x.astype(working) if eqx.is_inexact_array(x) else x, args))
 
-        return problem.run(widened, problem.bare, *args)
+        args = (problem.bare, *args)
+        return la.memberwise(widened, args, [()] * len(args)) if problem.small else la.wide(widened, *args)
 
     return cast(F, call)

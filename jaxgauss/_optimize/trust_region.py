@@ -90,7 +90,14 @@ def _plan(problem: Problem, local: Local, scale: Vector, radius: Scalar) -> tupl
         return jnp.where(done, _DAMPINGS, tries + 1), damping, low, high, step, decrement
 
     start = jnp.zeros_like(radius, jnp.int32), zero, zero, zero + jnp.inf, Step(0 * least, least), zero + jnp.inf
-    return lax.while_loop(lambda carry: carry[0] < _DAMPINGS, attempt, start)[-2:]
+
+    def until_it_fits() -> tuple:
+        return lax.while_loop(lambda carry: carry[0] < _DAMPINGS, attempt, start)[-2:]
+
+    if not problem.small:
+        return until_it_fits()
+    undamped = attempt(start)  # which is all that most steps need
+    return lax.cond(la.everywhere(undamped[0] == _DAMPINGS), lambda: undamped[-2:], until_it_fits)
 
 
 @inside

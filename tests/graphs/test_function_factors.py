@@ -126,3 +126,18 @@ def test_the_plaza_robot_and_learning_its_range_sensor_without_ground_truth(lear
     if learn:
         learned = jg.fit(lambda params: -solve(params, untuned.last).log_evidence, (jg.Positive(std), line), rtol=1e-6)
         assert learned.converged and rmse(solve(learned.params)) < 0.35
+
+
+@pytest.mark.parametrize("dtype", [np.float32])
+def test_a_long_chain_is_solved_in_a_float32_program_unless_its_floats_are_too_coarse(dtype):
+    def solve(origin):
+        places, ids = origin + np.arange(1000.0)[:, None], np.arange(999)
+        steps = jg.Factor(np.c_[ids, ids + 1], lambda a, b: b - a, np.ones(999), std=0.05)
+        return jg.FactorGraph([jg.Factor([[0]], jg.measurement(origin, std=5)), steps], 1).solve(places + 0.3)
+
+    result = solve(0.0)
+    assert_allclose(result.mean[:, 0], np.arange(1000), atol=1e-3)
+    assert_allclose(result.cov[:, 0, 0], 25 + 0.05**2 * np.arange(1000), rtol=1e-5)
+    assert abs(result.log_evidence) < 1e-3
+    with pytest.raises(jg.BeliefError, match="too coarse"):
+        solve(5e6)

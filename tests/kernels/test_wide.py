@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose
 
 import jaxgauss as jg
 from jaxgauss import _kernels as la
-from jaxgauss._kernels import emit, one_kernel, widening
+from jaxgauss._kernels import emit, one_kernel, schedules
 
 pytestmark = pytest.mark.optimised
 
@@ -87,9 +87,9 @@ def test_the_other_schedules_agree_with_the_cpus(rng, monkeypatch, schedule):
     args = rng.normal(size=(50, 2)), covariances(rng, (50,), 2), rng.normal(size=(2, 2)), rng.normal(size=(50, 2))
     want, used = jax.jit(tracked)(*args), []
 
-    def spy(*args, kernel=one_kernel.in_any_order):
+    def spy(*args, kernel=one_kernel.in_any_order, **options):
         used.append(True)
-        return kernel(*args)
+        return kernel(*args, **options)
 
     def run(program, operands, batches, cpu, tiles, as_arrays):
         return (
@@ -100,7 +100,7 @@ def test_the_other_schedules_agree_with_the_cpus(rng, monkeypatch, schedule):
 
     monkeypatch.setattr(one_kernel, "in_any_order", spy)
     monkeypatch.setattr(emit, "_ONE_KERNEL", 100)
-    monkeypatch.setattr(widening, "written_out", run)
+    monkeypatch.setattr(schedules, "written_out", run)
     jax.clear_caches()
     assert_close(jax.jit(tracked)(*args), want)
     assert bool(used) == (schedule == "accelerator")

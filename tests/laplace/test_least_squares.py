@@ -181,3 +181,15 @@ def test_bad_input(options, error, text):
 def test_a_fit_with_no_mode_has_no_mean(f, start, y, why):
     with pytest.raises(jg.BeliefError, match=why):
         _ = jg.laplace_least_squares(f, start, y, std=0.1).mean
+
+
+def test_a_line_in_unix_time_is_fitted_or_called_collinear(rng):
+    def fit(span):
+        t = 1.7e9 + np.linspace(0, span, 50)
+        return t, jg.laplace_least_squares(lambda p, t: p[0] + p[1] * t, [0, 0], y, std=0.1, args=(t,))
+
+    y = np.linspace(3, 4, 50) + rng.normal(0, 0.1, 50)
+    t, result = fit(1e4)
+    assert_allclose([result.mean[1], result.std[1]], [np.polyfit(t - t[0], y, 1)[0], 0.1 / t.std() / 50**0.5], 1e-3)
+    with pytest.raises(jg.BeliefError, match="collinear.*[Cc]entre"):
+        _ = fit(10)[1].mean

@@ -1,5 +1,7 @@
 """Chains against dense algebra, statsmodels and the belief operations."""
 
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,6 +12,10 @@ from numpy.testing import assert_allclose
 from statsmodels.tsa.statespace.kalman_smoother import KalmanSmoother
 
 import jaxgauss as jg
+from jaxgauss._kalman import filtering
+from jaxgauss._kalman.recursions import prefixes
+from jaxgauss._kernels import widening
+from jaxgauss._kernels.schedules import Target
 
 T, D, M = 6, 3, 2
 
@@ -221,3 +227,44 @@ def test_many_readings_at_once_with_gaps_and_a_step_too_sharp_for_that(rng):
     mean, _, evidence = dense_posterior(steps + [(rows @ states[t], ys[t], np.diag(var[t])) for t in range(4)])
     assert_allclose(result.mean.ravel(), mean, atol=1e-7)
     assert_allclose(result.log_evidence, evidence, atol=1e-4)
+
+
+@pytest.mark.parametrize("dtype", [np.float32])
+def test_sigma_points_with_an_exact_sensor_of_the_last_coordinate(dtype, rng):
+    matrix, noise = np.array([[1, 0], [0.5, 1]], dtype), [[0.1, 0.025], [0.025, 0.01]]
+    prior, ys = jg.Gaussian.from_moments([0, 3], std=1), 3 + np.cumsum(rng.normal(0.5, 0.1, (20, 1)), 0)
+    move = jg.NonlinearGaussian(lambda x: matrix @ x, cov=noise, method="sigma")
+    got = jg.kalman_filter(prior, move, jg.NonlinearGaussian(lambda x: x[1:], method="sigma"), ys)
+    want = jg.kalman_filter(prior, jg.LinearGaussian(matrix, cov=noise), jg.LinearGaussian([[0, 1]]), ys)
+    assert_allclose(got.log_evidence, want.log_evidence, atol=0.01)
+
+
+@pytest.mark.parametrize("dtype", [np.float32])
+def test_a_function_whose_floats_are_too_coarse_for_its_sensor_is_refused(dtype):
+    prior, walk = jg.Gaussian.from_moments(6.4e6, std=0.05), jg.LinearGaussian([[1]], std=0.01)
+    with pytest.raises(jg.BeliefError, match="too coarse"):
+        jg.kalman_filter(prior, walk, jg.NonlinearGaussian(lambda x: x - 6.4e6, std=0.02), [[0.03]])
+
+
+def test_a_parallel_scan_over_several_levels_of_blocks(rng):
+    def join(earlier, later):  # of the maps x ↦ ax + b
+        return later[0] * earlier[0], later[0] * earlier[1] + later[1]
+
+    slopes, offsets = rng.uniform(0.9, 1, (1100, 1)), rng.normal(size=(1100, 1))
+    want = list(itertools.accumulate(zip(slopes, offsets, strict=True), join))
+    assert_allclose(jax.jit(lambda *x: prefixes(join, x))(slopes, offsets), np.swapaxes(want, 0, 1))
+
+
+def test_an_accelerators_schedule_of_a_long_chain_agrees_with_the_cpus(rng, monkeypatch):
+    def run(var):
+        walk, gauge = jg.LinearGaussian([[0.9]], var=var), jg.LinearGaussian([[1]], var=1)
+        return jg.kalman_filter(jg.Gaussian.flat(1), walk, gauge, ys).log_evidence
+
+    ys, scans = np.where(np.arange(130) % 7 == 3, np.nan, rng.normal(size=130))[:, None], []
+    want = jax.jit(jax.value_and_grad(run))(0.3)
+    monkeypatch.setattr(widening, "Target", lambda *_: Target(False, 1))
+    monkeypatch.setattr(filtering, "prefixes", lambda *x: scans.append(1) or prefixes(*x))
+    jax.clear_caches()
+    assert_close(jax.jit(jax.value_and_grad(run))(0.3), want)
+    assert scans
+    jax.clear_caches()

@@ -1,0 +1,38 @@
+"""Keeping a failed member's NaN out of the gradients of the others.
+
+Where a search or an expansion fails, the user's function may have NaN derivatives, so the gradient takes a way round
+it. That way passes on a refused answer's NaN, and also the zero of a member that `where` dropped.
+"""
+
+from typing import TypeVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float
+
+from .. import _kernels as la
+from .._beliefs import Form
+
+T = TypeVar("T")
+
+_MOST_CUT = 4096  # entries of an array that is copied for each member, to cut its gradient for some
+
+
+def bypassed(inputs: T, fault: Float[Array, ""]) -> tuple[T, Float[Array, ""]]:
+    """The inputs with no derivative if there is a fault, and a zero whose derivative reaches all of them."""
+
+    def zero(arrays: list[Array]) -> Array:
+        return la.patch(jnp.array(True), 0.0, sum((x.sum().astype(dtype) for x in arrays), jnp.zeros((), dtype)))
+
+    (floats, rest), dtype = eqx.partition(inputs, eqx.is_inexact_array), fault.dtype
+    cut = jax.tree.map(lambda x: la.held_where(fault != 0, x) if x.size <= _MOST_CUT else x, floats)
+    return eqx.combine(cut, rest), la.wide(zero, jax.tree.leaves(floats))
+
+
+def unless_failed(form: Form, fault: Float[Array, ""], bypass: Float[Array, ""]) -> Form:
+    """The form, or if there is a fault, finite stand-ins that hold the `bypass` and that fault."""
+    stand_in = jax.tree.map(lambda x: jnp.where(fault != 0, bypass.astype(x.dtype), x), form)
+    code = jnp.where(fault != 0, fault.astype(form.fault.dtype), form.fault)
+    return stand_in._replace(rounding=lax.stop_gradient(stand_in.rounding), fault=lax.stop_gradient(code))
