@@ -24,7 +24,7 @@ from .readout import Logarithm
 from .rounding import spacing
 from .values import all_entries, finite
 
-_SAME = 2  # spacings of the answers' dtype within which two points agree
+_SAME = 2  # ulps of the answers' dtype within which two points agree
 
 
 class Point(NamedTuple):

@@ -14,7 +14,7 @@ from .noise import LOG_2PI
 from .rounding import MEAN_TOLERANCE, SCALE_TOLERANCE, spacing, within
 from .values import finite
 
-_SPACINGS = 8  # of the float that returns a logarithm, which are allowed on top of the tolerance
+_ULPS = 8  # of the float that returns a logarithm, which are allowed on top of the tolerance
 
 Answer = tuple[Array, Array]
 
@@ -28,7 +28,7 @@ class Logarithm(NamedTuple):
 
     def judged(self, dtype: Any) -> Answer:
         """The value as an answer of `dtype`."""
-        allowed = SCALE_TOLERANCE + _SPACINGS * float(jnp.finfo(dtype).eps) * jnp.abs(self.value)
+        allowed = SCALE_TOLERANCE + _ULPS * float(jnp.finfo(dtype).eps) * jnp.abs(self.value)
         sound = (self.error <= allowed) & jnp.isfinite(self.value)
         return answer(self.value, self.fault, flag(~sound, Fault.ROUNDED_SCALE))
 

@@ -1,5 +1,6 @@
 """What every layer shares: one door for input, the way that values are refused, and users' functions."""
 
+from .bypass import bypassed
 from .casts import without_overflow
 from .errors import (
     BeliefError,
@@ -42,6 +43,7 @@ __all__ = [
     "as_arguments",
     "as_leaf",
     "blurs",
+    "bypassed",
     "check",
     "common_batch",
     "flag",

@@ -17,10 +17,10 @@ Columns = Float[Array, "N k"]
 
 
 class Equations(eqx.Module):
-    """Λx = slope, as an implicit equation. The variables' rough covariances are the preconditioner."""
+    """Λx = gradient, as an implicit equation. The variables' rough covariances are the preconditioner."""
 
     blocks: Blocks
-    slope: Float[Array, " N"]
+    gradient: Float[Array, " N"]
     covs: dict[int, Array]
     max_steps: Array
     structure: Structure = eqx.field(static=True)
@@ -58,7 +58,7 @@ class Equations(eqx.Module):
         return self.iterate(b, 0.01 / math.sqrt(len(b)))
 
     def residual(self, x: Array) -> Array:
-        return times(self.structure, self.blocks, x[:, None])[:, 0] - self.slope
+        return times(self.structure, self.blocks, x[:, None])[:, 0] - self.gradient
 
     def solve(self, _: Array, b: Array) -> Array:
         def solve(_: object, b: Columns) -> Columns:

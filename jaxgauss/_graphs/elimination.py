@@ -126,8 +126,10 @@ def solve(structure: Structure, plan: Plan, blocks: Blocks, eliminated: Eliminat
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def solution(structure: Structure, plan: Plan, blocks: Blocks, slope: Array, eliminated: Eliminated, x: Array) -> Array:
-    """`x`, which is Λ⁻¹ slope, with the derivatives of that."""
+def solution(
+    structure: Structure, plan: Plan, blocks: Blocks, gradient: Array, eliminated: Eliminated, x: Array
+) -> Array:
+    """`x`, which is Λ⁻¹ gradient, with the derivatives of that."""
     return x
 
 
@@ -139,10 +141,10 @@ def _solution_jvp(structure: Structure, plan: Plan, primals: tuple, tangents: tu
 
 @partial(jax.custom_jvp, nondiff_argnums=(0, 1))
 def log_volume(
-    structure: Structure, plan: Plan, blocks: Blocks, slope: Array, eliminated: Eliminated, x: Array
+    structure: Structure, plan: Plan, blocks: Blocks, gradient: Array, eliminated: Eliminated, x: Array
 ) -> Float[Array, ""]:
-    """½ (slopeᵀx − log det Λ), where x is Λ⁻¹ slope."""
-    return 0.5 * (la.pairwise_sum(slope * x, 0) - eliminated.logdet)
+    """½ (gradientᵀx − log det Λ), where x is Λ⁻¹ gradient."""
+    return 0.5 * (la.pairwise_sum(gradient * x, 0) - eliminated.logdet)
 
 
 @log_volume.defjvp

@@ -33,12 +33,14 @@ class Elimination(NamedTuple):
         return self.mode.weakest
 
     def _beliefs(self, cov: Array, part: Float[Array, "n d 3"]) -> Form:
-        (anchor, step, blur), inverse = jnp.moveaxis(part, -1, 0), la.invert(cov).matrix
-        return joint.marginal(anchor, la.matvec(inverse, step), inverse, blur, self.mode.variance_error, self.evidence)
+        (anchor, step, mean_error), inverse = jnp.moveaxis(part, -1, 0), la.invert(cov).matrix
+        return joint.marginal(
+            anchor, la.matvec(inverse, step), inverse, mean_error, self.mode.variance_error, self.evidence
+        )
 
     def _means(self, structure: Structure, plan: Plan) -> Float[Array, "N 3"]:
         step = elimination.solution(structure, plan, *self[:3], self.mode.step)
-        return jnp.stack([self.mode.anchor, step, self.mode.blur], -1)
+        return jnp.stack([self.mode.anchor, step, self.mode.mean_error], -1)
 
     def marginals(self, structure: Structure, plan: Plan) -> dict[int, Form]:
         covs = elimination.covariances(plan, self.blocks, self.eliminated)[1]
@@ -80,9 +82,11 @@ def _infer(structure: Structure, plan: Plan, forms: list[Form], fault: Array) ->
     size = early * size + (late - 1) * jnp.abs(eliminated.diagonal)
     mode = joint.find_mode(structure, forms, start, size, lambda x: (elimination.substitute(plan, eliminated, x), True))
     forms = joint.about(structure, forms, mode.anchor)
-    slope = collect(structure, [form.gradient for form in forms])
-    volume = elimination.log_volume(structure, plan, blocks, slope, eliminated, mode.step) + 0.5 * len(size) * LOG_2PI
+    gradient = collect(structure, [form.gradient for form in forms])
+    volume = (
+        elimination.log_volume(structure, plan, blocks, gradient, eliminated, mode.step) + 0.5 * len(size) * LOG_2PI
+    )
     given = joint.input_fault(forms)
     weak = worst(joint.weakness(mode), flag(~definite, GraphFault.UNDER_CONSTRAINED, size.dtype))
     dtype, fault = fault.dtype, jnp.where(given != 0, given, jnp.where(weak != 0, weak, fault.astype(size.dtype)))
-    return Elimination(blocks, slope, eliminated, mode, joint.evidence(forms, volume, mode, fault, dtype))
+    return Elimination(blocks, gradient, eliminated, mode, joint.evidence(forms, volume, mode, fault, dtype))

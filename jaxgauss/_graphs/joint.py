@@ -78,16 +78,16 @@ def _without_slide(group: Group, form: Form) -> Callable[[Array], Array]:
     return remove
 
 
-def _pulls(group: Group, form: Form, x: Array) -> tuple[Float[Array, "F D 3"], Array]:
-    """The slopes at x, with the error that they may share and a random one; and the error of the log values."""
+def _gradients(group: Group, form: Form, x: Array) -> tuple[Float[Array, "F D 3"], Array]:
+    """The gradients at x, with the error that they may share and a random one; and the error of the log values."""
     step, remove = x - form.anchor, _without_slide(group, form)
     moved, size, eps = move(form, x), form.rounding.size, jnp.finfo(x.dtype).eps
     signs = opaque(np.random.default_rng(group.source).choice(np.array([-1, 1], np.int8), x.shape)).astype(x.dtype)
     local = remove(signs * jnp.sqrt(size * moved.rounding.scale[:, None] / eps))
-    pulls = moved.gradient, size * remove(step), local + signs * moved.gradient
+    gradients = moved.gradient, size * remove(step), local + signs * moved.gradient
     # A slide leaves the value right. It still rounds the gradient, independently from one factor to the next.
     errors = 0.5 * (form.rounding.scale + error_at(form, remove(step)))
-    return jnp.stack(pulls, -1), errors.sum() + 0.125 * moved.rounding.scale.max()
+    return jnp.stack(gradients, -1), errors.sum() + 0.125 * moved.rounding.scale.max()
 
 
 class Mode(NamedTuple):
@@ -95,7 +95,7 @@ class Mode(NamedTuple):
 
     anchor: Vector
     step: Vector  # from there to the mode
-    blur: Vector  # how far rounding may have moved that
+    mean_error: Vector  # how far rounding may have moved that
     variance_error: Float[Array, ""]  # relative, in the worst direction
     scale_error: Float[Array, ""]
     weakest: Int[Array, ""]  # the coordinate that moves most in that direction
@@ -112,17 +112,17 @@ def find_mode(
     def refine(carry: tuple) -> tuple:
         rounds, mode, probe, trace, _ = carry
         x = la.settled(mode.anchor + mode.step)
-        pulls, errors = zip(*map(_pulls, structure.groups, forms, spread(structure, x)), strict=True)
-        pulls = collect(structure, pulls)
-        columns, solved = solver(jnp.concatenate([pulls, (root * probe)[:, None]], 1))
+        gradients, errors = zip(*map(_gradients, structure.groups, forms, spread(structure, x)), strict=True)
+        gradients = collect(structure, gradients)
+        columns, solved = solver(jnp.concatenate([gradients, (root * probe)[:, None]], 1))
         step, shared, local, answer = jnp.where(jnp.isfinite(columns).all(), columns, 0).T
-        answer, gain = root * answer, jnp.abs((pulls[:, 0] * step).sum())
+        answer, gain = root * answer, jnp.abs((gradients[:, 0] * step).sum())
         trace = jnp.where(rounds == 0, (probe * answer).sum(), trace)  # Hutchinson's estimate
         length = jnp.sqrt((answer * answer).sum())
         error = eps * length / jnp.sqrt((probe * probe).sum())
-        blur = 0.7 * eps * jnp.maximum(jnp.abs(shared), jnp.abs(local)) + error * jnp.abs(step)
+        mean_error = 0.7 * eps * jnp.maximum(jnp.abs(shared), jnp.abs(local)) + error * jnp.abs(step)
         scale_error = sum(errors) + 0.15 * jnp.maximum(eps * trace, error) + error * gain
-        mode = Mode(x, step, blur, error, scale_error, jnp.argmax(jnp.abs(answer)).astype(jnp.int32), solved)
+        mode = Mode(x, step, mean_error, error, scale_error, jnp.argmax(jnp.abs(answer)).astype(jnp.int32), solved)
         return rounds + 1, mode, answer / length, trace, (error * error * gain > eps) & (error <= VARIANCE_TOLERANCE)
 
     probe = opaque(np.random.default_rng(0).normal(size=structure.size).astype(start.dtype))
@@ -148,22 +148,24 @@ def evidence(forms: list[Form], log_volume: Array, mode: Mode, fault: Array, dty
     return found._replace(fault=jnp.where(fault != 0, fault, worst(given, lost)).astype(dtype))
 
 
-def marginal(anchor: Array, slope: Array, precision: Array, blur: Array, error: Array, scale: Logarithm) -> Form:
+def marginal(
+    anchor: Array, gradient: Array, precision: Array, mean_error: Array, error: Array, scale: Logarithm
+) -> Form:
     """Beliefs (n,) whose evidence is `scale`, and whose variances may be off by `error`, relatively."""
-    inverse, dtype, eps = la.invert(precision, slope), anchor.dtype, float(jnp.finfo(anchor.dtype).eps)
+    inverse, dtype, eps = la.invert(precision, gradient), anchor.dtype, float(jnp.finfo(anchor.dtype).eps)
     proper, size = inverse.condition < jnp.inf, jnp.abs(la.diagonal(precision))
     volume = jnp.where(proper, readout.log_volume(inverse, anchor.shape[-1]), 0)
     value = scale.value - volume
     curvature = size * jnp.maximum(1, jnp.minimum(error, VARIANCE_TOLERANCE) / (eps * inverse.condition))[:, None]
     error, zero = jnp.broadcast_to(jnp.minimum(scale.error, 0.4 * SCALE_TOLERANCE), value.shape), jnp.zeros_like(value)
-    close = blur <= MEAN_TOLERANCE * jnp.sqrt(inverse.diagonal) + 2 * eps * jnp.abs(anchor)
-    blurred = flag(proper & ~la.fold(jnp.logical_and, close), GraphFault.ROUNDED_GRAPH, dtype)
+    close = mean_error <= MEAN_TOLERANCE * jnp.sqrt(inverse.diagonal) + 2 * eps * jnp.abs(anchor)
+    moved = flag(proper & ~la.fold(jnp.logical_and, close), GraphFault.ROUNDED_GRAPH, dtype)
     rounding = lax.stop_gradient(Rounding(curvature, zero, error, zero))
     return Form(
         anchor,
         value,
-        slope,
+        gradient,
         precision,
         rounding,
-        jnp.where(of_shape(scale.fault) != 0, scale.fault.astype(dtype), worst(scale.fault, blurred)),
+        jnp.where(of_shape(scale.fault) != 0, scale.fault.astype(dtype), worst(scale.fault, moved)),
     )

@@ -16,7 +16,7 @@ from .._beliefs import Fault, Form, blocks, within
 from .sparse import opaque, rows_of, summing
 from .structure import Structure
 
-_RESIDUE = 3  # spacings of a precision's size that rounding may leave of it
+_RESIDUE = 3  # ulps of a precision's size that rounding may leave of it
 
 
 class Message(NamedTuple):
@@ -65,9 +65,9 @@ def _send(dim: int, form: Form) -> Form:
         keep, _, flat, _ = la.reveal_rank(still.precision, _RESIDUE * still.rounding.diagonal)
         inverse = la.invert(still.precision, still.gradient, keep)
         precision = la.symmetrise(la.matmul(still.precision, la.matmul(inverse.matrix, still.precision)))
-        slope = la.matvec(still.precision, inverse.solution)
-        level_too = jnp.abs(still.gradient - slope) <= 16 * jnp.sqrt(eps * size * error[..., None])
-        return flat & ~proper, Message(jnp.where(level_too, slope, still.gradient), precision)
+        explained = la.matvec(still.precision, inverse.solution)
+        level_too = jnp.abs(still.gradient - explained) <= 16 * jnp.sqrt(eps * size * error[..., None])
+        return flat & ~proper, Message(jnp.where(level_too, explained, still.gradient), precision)
 
     as_it_is = jnp.zeros_like(proper), Message(still.gradient, still.precision)
     flat, clean = lax.cond(la.everywhere(proper), lambda: as_it_is, without_residue)

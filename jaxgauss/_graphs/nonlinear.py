@@ -13,8 +13,8 @@ from jaxtyping import Array, Bool, Int
 
 from .. import _kernels as la
 from .._beliefs import MEAN_TOLERANCE, Form, move
-from .._core import with_implicit_derivative, worst
-from .._laplace import LeastSquares, bypassed, unless_failed
+from .._core import bypassed, with_implicit_derivative, worst
+from .._laplace import LeastSquares, unless_failed
 from .._optimize import NOISE, Found, Local, Problem, SearchFault, Solve, Vector, inside, search
 from . import elimination, joint
 from .exact import Elimination, infer

@@ -56,7 +56,7 @@ def _long_enough(structure: Structure) -> int:
 
 
 class FixedPoint(eqx.Module):
-    """The sweeps, and the equation that the messages' precisions then satisfy, free of their slopes."""
+    """The sweeps, and the equation that the messages' precisions then satisfy, free of their gradients."""
 
     network: Network
     damping: Array
@@ -146,8 +146,8 @@ def _bethe_volume(network: Network, precisions: list[Array], step: Array) -> Arr
 @_bethe_volume.defjvp
 def _bethe_volume_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     """It is stationary in the messages and in the step."""
-    _, slope = jax.jvp(lambda network: _bethe_volume.fun(network, *primals[1:]), primals[:1], tangents[:1])
-    return _bethe_volume(*primals), slope
+    _, tangent = jax.jvp(lambda network: _bethe_volume.fun(network, *primals[1:]), primals[:1], tangents[:1])
+    return _bethe_volume(*primals), tangent
 
 
 @la.compiled_wide(0, 1)
@@ -201,16 +201,16 @@ def _propagate(
 
     there = joint.about(structure, forms, mode.anchor)
     step = with_implicit_derivative(
-        replace(equations, slope=collect(structure, [form.gradient for form in there])), mode.step
+        replace(equations, gradient=collect(structure, [form.gradient for form in there])), mode.step
     )
     evidence = joint.evidence(there, _bethe_volume(Network(there, structure), precisions, step), mode, fault, dtype)
     evidence = evidence._replace(fault=worst(evidence.fault, flag(improper.any(), Fault.INFINITE_SCALE, dtype)))
 
-    def marginal(belief: Message, point: Array, shift: Array, step: Array, blur: Array) -> Form:
-        slope = la.patch(~settled, belief.moved(shift).gradient, la.matvec(belief.precision, step))
-        return joint.marginal(point, slope, belief.precision, blur, mode.variance_error, evidence)
+    def marginal(belief: Message, point: Array, shift: Array, step: Array, mean_error: Array) -> Form:
+        gradient = la.patch(~settled, belief.moved(shift).gradient, la.matvec(belief.precision, step))
+        return joint.marginal(point, gradient, belief.precision, mean_error, mode.variance_error, evidence)
 
-    parts = [by_dimension(structure, x) for x in (mode.anchor, mode.anchor - anchor, step, mode.blur)]
+    parts = [by_dimension(structure, x) for x in (mode.anchor, mode.anchor - anchor, step, mode.mean_error)]
     weakest = jnp.where(improper.any(), jnp.argmax(improper).astype(jnp.int32), mode.weakest)
     found = {dim: marginal(beliefs[dim], *(part[dim] for part in parts)) for dim in beliefs}
     return Propagation(found, evidence, Messages(anchor, last), weakest), converged & (weak == 0), steps

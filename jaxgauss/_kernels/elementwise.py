@@ -76,23 +76,29 @@ def _reciprocal_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Arra
     return inverse, -(tangents[0] * inverse) * inverse
 
 
-def everywhere(condition: Bool[Array, "..."]) -> Bool[Array, ""]:
+def everywhere(condition: Bool[Array, "..."], fewest: int = 0) -> Bool[Array, ""]:
     """Whether `condition` holds for all members, those of enclosing `vmap`s too.
 
     A `lax.cond` on it stays a branch under `vmap`, so use it only to choose a shortcut to the same answer. The other
     branch must be right for every member, as a program that is written out may always take it, and it must choose the
     same anchors, as a derivative may take the one branch while the value took the other.
+
+    With under `fewest` members it is false, so that a shortcut which pays only for a batch is not compiled.
     """
-    return _everywhere.bind(condition)
+    return _everywhere.bind(condition, fewest=fewest)
+
+
+def _holds(condition: Array, fewest: int) -> Array:
+    return jnp.all(condition) & (condition.size >= fewest)
 
 
 _everywhere = Primitive("jaxgauss_everywhere")
-_everywhere.def_impl(jnp.all)
-_everywhere.def_abstract_eval(lambda condition: jax.make_jaxpr(jnp.all)(condition).out_avals[0])
-batching.primitive_batchers[_everywhere] = lambda operands, _: (everywhere(*operands), None)
-mlir.register_lowering(_everywhere, mlir.lower_fun(jnp.all, multiple_results=False))
+_everywhere.def_impl(_holds)
+_everywhere.def_abstract_eval(lambda condition, **_: jax.make_jaxpr(jnp.all)(condition).out_avals[0])
+batching.primitive_batchers[_everywhere] = lambda operands, _, fewest: (everywhere(operands[0], fewest), None)
+mlir.register_lowering(_everywhere, mlir.lower_fun(_holds, multiple_results=False))
 rule(_everywhere.name)(lambda _, __, condition: [condition.all()])
-entries.rule(_everywhere.name)(entries.Graph.shortcut)
+entries.rule(_everywhere.name)(lambda graph, condition, **_: graph.shortcut(condition))
 
 
 def mirrored(matrix: Float[Array, "*batch d d"]) -> Float[Array, "*batch d d"]:

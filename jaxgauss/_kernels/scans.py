@@ -21,6 +21,8 @@ from .entries import Entry
 from .one_kernel import one_function, reduces_in_full
 from .schedules import Program, Shape, Target, batches_of, mapped, small_matrices
 
+_LARGE = 4096  # members
+
 
 @dataclass(frozen=True)
 class Scan:
@@ -56,7 +58,11 @@ class Scan:
             results = zip(small_matrices(target, self.step, *timed), self.step.out_avals, strict=True)
             return [jnp.broadcast_to(x, (*batch, self.length, *t.shape)) for x, t in results]
         written = self.written([*batches[: self.shared], *[batch] * self.carried, *batches[fixed:]])
-        return self._step_by_step(written, operands, batches, target) if written else mapped(program, *operands)
+        return (
+            self._step_by_step(written, operands, batches, target)
+            if written and 0 not in batch
+            else mapped(program, *operands)
+        )
 
     def _slots(self, written: Written) -> tuple[list[tuple[int, int]], list[Entry]]:
         """Where each slot of the carry starts from, as an operand and a position, and the entry that follows it.
@@ -139,7 +145,7 @@ class Scan:
         (places, following), batch, fixed = self._slots(written), written.batch, self.shared + self.carried
         rows = written.results[self.carried :]
         made = list(dict.fromkeys(entry for row in rows for entry in row.flat))
-        dtype = np.result_type(np.float32, *(x.dtype for x in following + made))
+        dtype = np.result_type(np.float32, *(x.dtype for x in following + made + written.inputs))
 
         def padded(i: int) -> Shape:
             return (1,) * (len(batch) - len(batches[i])) + batches[i]
@@ -152,21 +158,30 @@ class Scan:
             for x in written.inputs
             if x.value[0] < self.shared
         }
-        read = [x for x in written.inputs if x.value[0] >= fixed]
+        read: dict[Shape, list[Entry]] = {}  # the rows' entries, by the shape over which they vary
+        for x in (x for x in written.inputs if x.value[0] >= fixed):
+            read.setdefault(x.batch, []).append(x)
 
-        def one_step(carry: list[Array], row: list[Array]) -> tuple[list[Array], Any]:
+        def stacked_on(axis: int, arrays: list[Array]) -> Array | None:
+            return jnp.stack([x.astype(dtype) for x in jnp.broadcast_arrays(*arrays)], axis) if arrays else None
+
+        # A kernel cannot write over its own input. For a large batch, two steps in each turn save copying the carry.
+        # For a small one only launches count, so the carry is one array, as the rows and the outputs always are.
+        large = math.prod(batch) >= _LARGE and not (target.cpu or self.length % 2)
+
+        def one_step(carry: Any, rows: list[Any]) -> tuple[Any, Any]:
             slots = dict(zip(places, carry, strict=True))
             inputs = {x: slots[x.value] for x in written.inputs if x.value in slots}
-            values = emit.evaluate(
-                written, shared | inputs | dict(zip(read, row, strict=True)), target.cpu, looped=True
-            )
+            inputs |= {x: row[i] for group, row in zip(read.values(), rows, strict=True) for i, x in enumerate(group)}
+            inputs = {x: value.astype(x.dtype) for x, value in inputs.items()}
+            values = emit.evaluate(written, shared | inputs, target.cpu, looped=True)
             carry, row = ([jnp.broadcast_to(values[x], batch) for x in part] for part in (following, made))
-            return carry, jnp.stack([x.astype(dtype) for x in row]) if row else None  # one array is one launch
+            return carry if large else stacked_on(0, carry), stacked_on(0, row)
 
-        # A kernel cannot write over its own input, so two steps in each turn save copying the carry.
         start = [jnp.broadcast_to(emit.column(operands[i], k, padded(i)), batch) for i, k in places]
-        times, unroll = [in_time(*x.value) for x in read], 1 if target.cpu or self.length % 2 else 2
-        ends, stacked = lax.scan(one_step, start, times, self.length, self.reverse, unroll)
+        times = [stacked_on(1, [in_time(*x.value) for x in group]) for group in read.values()]
+        start = start if large else stacked_on(0, start)
+        ends, stacked = lax.scan(one_step, start, times, self.length, self.reverse, unroll=1 + large)
         sound = True if target.cpu else reduces_in_full()
 
         def checked(x: Array, entry: Entry) -> Array:

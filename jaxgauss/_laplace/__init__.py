@@ -1,12 +1,12 @@
 """The Laplace upgrades, and linear models that stand in for functions."""
 
-from .failures import bypassed, unless_failed
 from .faults import LaplaceFault
 from .interface import MAX_STEPS, laplace, laplace_at, laplace_least_squares, laplace_root, step_limit
 from .linearization import line_near, linearize, moments_of, require_method, row_function, vector_function
 from .losses import Loss, Observations, loss_threshold
 from .problems import LeastSquares
 from .result import LaplaceResult
+from .upgrade import unless_failed
 
 __all__ = [
     "LaplaceFault",
@@ -15,7 +15,6 @@ __all__ = [
     "Loss",
     "MAX_STEPS",
     "Observations",
-    "bypassed",
     "laplace",
     "laplace_at",
     "laplace_least_squares",

@@ -59,7 +59,8 @@ class Dense(Problem):
         raise NotImplementedError
 
     def input_fault(self) -> Array:
-        return jnp.zeros((), self.dtype) if self.prior is None else of_shape(self.prior.fault).astype(self.dtype)
+        fault = jnp.zeros((), self.dtype) if self.prior is None else self.prior.fault
+        return la.wide(lambda fault: of_shape(fault).astype(self.dtype), fault)
 
     def fits_exactly(self, x: Vector, values: Any) -> Array | bool:
         """Whether no point could have a lower energy."""

@@ -5,13 +5,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from .. import _kernels as la
-from .._beliefs import MEAN_TOLERANCE, Stored, closed, semidefinite
-from .._core import flag, with_implicit_derivative, worst
+from .._beliefs import MEAN_TOLERANCE, Form, Stored, closed, semidefinite
+from .._core import bypassed, flag, with_implicit_derivative, worst
 from .._optimize import Found, Local, SearchFault, Vector, curved, inside, least_damping, search
-from .failures import bypassed, unless_failed
 from .faults import LaplaceFault
 from .problems import Dense, Energy, Field, LeastSquares, Matrix
 
@@ -78,6 +77,13 @@ def _settle(problem: Dense, start: Vector, max_steps: Array) -> tuple[Found, Vec
     if isinstance(problem, LeastSquares):
         fault = jnp.where((fault != 0) & _collinear(problem, found.local), jnp.int32(LaplaceFault.COLLINEAR), fault)
     return found._replace(x=x, fault=fault), diagonal, taken
+
+
+def unless_failed(form: Form, fault: Float[Array, ""], bypass: Float[Array, ""]) -> Form:
+    """The form, or if there is a fault, finite stand-ins that hold the `bypass` and that fault."""
+    stand_in = jax.tree.map(lambda x: jnp.where(fault != 0, bypass.astype(x.dtype), x), form)
+    code = jnp.where(fault != 0, fault.astype(form.fault.dtype), form.fault)
+    return stand_in._replace(rounding=lax.stop_gradient(stand_in.rounding), fault=lax.stop_gradient(code))
 
 
 @inside

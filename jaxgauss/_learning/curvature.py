@@ -82,13 +82,13 @@ def valleys(loss: Loss, x: Vector, scale: Vector) -> Float[Array, "3 n"]:
     return jnp.stack([newton, modes[0], -modes[0]]) * scale[None]
 
 
-def implicit_minimum(loss: Loss, x: Vector, scale: Vector, found: Array) -> Vector:
+def implicit_minimum(loss: Loss, x: Vector, scale: Vector) -> Vector:
     """`x`, with the derivative that a minimum of `loss` has in all that `loss` closes over.
 
-    By the implicit function theorem that is −H⁻¹ times the derivative of the gradient. It is NaN unless
-    `found`, and where conjugate gradients, in the units `scale`, cannot solve with H.
+    By the implicit function theorem that is −H⁻¹ times the derivative of the gradient. It is NaN where
+    conjugate gradients, in the units `scale`, cannot solve with H.
     """
-    tolerance = float(jnp.finfo(x.dtype).eps) ** 0.5
+    tolerance, scale = float(jnp.finfo(x.dtype).eps) ** 0.5, scale / scale.max()  # it is tiny where the loss is zero
 
     def solve(hessian: Callable[[Vector], Vector], b: Vector) -> Vector:
         unit = jnp.max(jnp.abs(scale * hessian(scale)))
@@ -99,8 +99,8 @@ def implicit_minimum(loss: Loss, x: Vector, scale: Vector, found: Array) -> Vect
         size = jnp.maximum(jnp.max(jnp.abs(scale * b)), jnp.finfo(x.dtype).tiny)
         b = scale * b / size
         v, _ = cg(scaled, b, tol=tolerance**1.75, maxiter=10 * len(x) + 100)
-        solved = found & (jnp.max(jnp.abs(scaled(v) - b)) <= 10 * tolerance)
-        return jnp.where(solved, scale * v * (size / unit), jnp.nan)
+        solved = jnp.max(jnp.abs(scaled(v) - b)) <= 10 * tolerance
+        return jnp.where(b.any(), jnp.where(solved, scale * v * (size / unit), jnp.nan), 0)
 
     def tangent_solve(hessian: Callable[[Vector], Vector], b: Vector) -> Vector:
         return lax.custom_linear_solve(hessian, b, solve, symmetric=True)

@@ -15,7 +15,8 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PyTree
 from tqdm import tqdm
 
-from .._core import BeliefError, Checkable, Function, blurs, is_traced, require_digits, without_overflow
+from .. import _kernels as la
+from .._core import BeliefError, Checkable, Function, blurs, bypassed, is_traced, require_digits, without_overflow
 from .curvature import implicit_minimum
 from .parameters import Coordinates, as_data
 from .search import Search, State, Status
@@ -187,7 +188,12 @@ def _advance_with_bar(problem: _Problem, state: State, progress: bool) -> State:
 @eqx.filter_jit
 def _result(problem: _Problem, state: State) -> FitResult:
     coordinates, converged = Coordinates(problem.params), state.status == Status.CONVERGED
-    loss = problem.loss
-    held = state.best.x
-    x = implicit_minimum(lambda x: loss(jnp.where(state.active, x, held)), held, state.scale, converged)
-    return FitResult(coordinates.params(x), loss(x), converged, state.steps, state.status)
+    held, (loss, bypass) = state.best.x, bypassed(problem.loss, (~converged).astype(state.scale.dtype))
+    x = la.held_where(~converged, implicit_minimum(lambda x: loss(jnp.where(state.active, x, held)), held, state.scale))
+
+    # A failed fit has no derivative. This zero makes any cotangent NaN, but for the zero of a dropped member.
+    def spoil(_: Any, b: Array) -> Array:
+        return jnp.where(converged | (b == 0), jnp.zeros_like(b), jnp.nan)
+
+    zero = lax.custom_linear_solve(lambda b: b, bypass, spoil, symmetric=True)
+    return FitResult(coordinates.params(x + zero), loss(x) + zero, converged, state.steps, state.status)

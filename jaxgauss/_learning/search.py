@@ -24,7 +24,7 @@ Scalar = Float[Array, ""]
 _FIRST_ROUND = 20  # steps; each round may be as long as all before it
 _DEEPEST = 8  # how far a logarithm may fall in one round; where it is level, a step could bury it for good
 _LOOKS = 40  # trial lengths along each direction of escape
-_NOISE = 16  # spacings of the loss that a change must exceed to be more than rounding
+_NOISE = 16  # ulps of the loss that a change must exceed to be more than rounding
 
 
 class Status(IntEnum):

@@ -20,7 +20,6 @@ from .faults import SearchFault
 from .problem import Local, Problem, Scalar, Step, Vector, inside
 
 _RUNNING = -1
-_FIRST_RADIUS = 1.0  # times the length of the start
 _DAMPINGS = 20  # tries at a λ that fits the radius
 
 
@@ -82,8 +81,8 @@ def _plan(problem: Problem, local: Local, scale: Vector, radius: Scalar) -> tupl
         done = short & ((tries == 0) | (length >= 0.9 * radius) | (length == 0))
         low, high = jnp.where(short, low, damping), jnp.where(short, damping, high)
         # Newton's method on 1/length, which is almost linear in λ.
-        pull = scale * (move / length)
-        guess = damping + (length / radius - 1) / _total(pull * solve(pull))
+        direction = scale * (move / length)
+        guess = damping + (length / radius - 1) / _total(direction * solve(direction))
         between = jnp.where(high < jnp.inf, jnp.maximum(jnp.sqrt(low * high), 1e-3 * high), jnp.maximum(10 * low, 0.2))
         damping = jnp.where(definite & (guess > low) & (guess < high), guess, between)
         step = _choose(short | (definite & (high == jnp.inf)), Step(move, added), step)
@@ -97,7 +96,7 @@ def _plan(problem: Problem, local: Local, scale: Vector, radius: Scalar) -> tupl
     if not problem.small:
         return until_it_fits()
     undamped = attempt(start)  # which is all that most steps need
-    return lax.cond(la.everywhere(undamped[0] == _DAMPINGS), lambda: undamped[-2:], until_it_fits)
+    return lax.cond(la.everywhere(undamped[0] == _DAMPINGS, fewest=2), lambda: undamped[-2:], until_it_fits)
 
 
 @inside
@@ -115,8 +114,8 @@ def _turn(problem: Problem, s: _State, new: Local, max_steps: Int[Array, ""]) ->
     length = _length(s.step.move, s.scale)
     shrunk = jnp.clip(1 / (2 - jnp.minimum(ratio, 0)), 0.1, 0.5) * jnp.minimum(s.radius, length)
     radius = jnp.where(ratio < 0.25, shrunk, jnp.where(ratio > 0.75, jnp.maximum(2 * length, s.radius), s.radius))
-    reach = _FIRST_RADIUS * _length(x, scale)
-    radius = jnp.where(opening, jnp.where(reach > 1, reach, 100 * _length(local.gradient, 1 / scale)), radius)
+    extent = _length(x, scale)
+    radius = jnp.where(opening, jnp.where(extent > 1, extent, 100 * _length(local.gradient, 1 / scale)), radius)
     step, decrement = _plan(problem, local, scale, radius)
 
     # How much the undamped step would change the curvature, judging by the step just tried.

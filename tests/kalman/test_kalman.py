@@ -65,7 +65,9 @@ def test_every_answer_matches_dense_algebra(parallel, rng):
 def test_path_samples_have_the_joint_covariance(rng):
     move, sensor, ys = random_chain(rng)
     mean, cov, _ = dense(move, sensor, ys)
-    paths = jg.kalman_smoother(partly_flat(), *models(move, sensor), ys).sample(jax.random.key(0), 40_000)
+    result = jg.kalman_smoother(partly_flat(), *models(move, sensor), ys)
+    paths = result.sample(jax.random.key(0), 40_000)
+    assert jax.eval_shape(lambda key: result.sample(key, (2, 0)), jax.random.key(0)).shape == (2, 0, T, D)
     root = np.linalg.cholesky(cov[:T, :T].swapaxes(1, 2).reshape(T * D, -1))
     white = np.linalg.solve(root, (paths - mean[None, :T]).reshape(-1, T * D).T)
     assert_allclose(white @ white.T / 40_000, np.eye(T * D), atol=0.03)

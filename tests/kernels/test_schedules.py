@@ -43,10 +43,11 @@ def scans(matrix, rows):
     return *end, *rest, lax.map(jnp.exp, logdets), la.once(la.matmul, matrix, end[0])
 
 
-@pytest.mark.parametrize("cpu", [True, False])
-def test_written_out_scans_agree_with_plain_ones(cpu, rng, monkeypatch):
+@pytest.mark.parametrize(("cpu", "large"), [(True, 99), (False, 99), (False, 1)])
+def test_written_out_scans_agree_with_plain_ones(cpu, large, rng, monkeypatch):
     """The accelerators' schedule runs on a CPU too."""
     monkeypatch.setattr(widening, "Target", lambda *_: Target(cpu, 1))
+    monkeypatch.setattr("jaxgauss._kernels.scans._LARGE", large)
     args = 0.5 * rng.normal(size=(2, 3, 3)), rng.normal(size=(5, 6, 3))
 
     def table(f):

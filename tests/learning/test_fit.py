@@ -252,3 +252,17 @@ def test_a_loss_sees_todays_closed_over_values(caplog):
     assert "Compiling" not in caplog.text
     weight = 0
     assert_allclose(jg.fit(loss, 0.0).params, 6)
+
+
+@pytest.mark.as_a_user
+@pytest.mark.parametrize("dtype", [np.float32])
+def test_where_drops_a_failed_fit_from_the_gradient_and_a_loss_of_zero_has_one(dtype):
+    @jax.jit
+    @jax.grad
+    def slope(gain, keep):
+        fits = jax.vmap(lambda y: jg.fit(lambda m: (m - gain * y) ** 2, 0.0))(jnp.array([2.0, 3.0, np.nan]))
+        kept = jg.where(keep, fits, jax.tree.map(lambda x: x[0], fits))
+        return kept.params.sum() + kept.loss.sum()
+
+    assert abs(slope(1.5, np.array([True, True, False])) - 7) < 1e-3
+    assert np.isnan(slope(1.5, np.array([True, True, True])))

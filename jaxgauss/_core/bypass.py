@@ -1,6 +1,6 @@
 """Keeping a failed member's NaN out of the gradients of the others.
 
-Where a search or an expansion fails, the user's function may have NaN derivatives, so the gradient takes a way round
+Where a search fails, the user's function may have NaN derivatives, so the gradient takes a way round
 it. That way passes on a refused answer's NaN, and also the zero of a member that `where` dropped.
 """
 
@@ -9,11 +9,9 @@ from typing import TypeVar
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Float
 
 from .. import _kernels as la
-from .._beliefs import Form
 
 T = TypeVar("T")
 
@@ -29,10 +27,3 @@ def bypassed(inputs: T, fault: Float[Array, ""]) -> tuple[T, Float[Array, ""]]:
     (floats, rest), dtype = eqx.partition(inputs, eqx.is_inexact_array), fault.dtype
     cut = jax.tree.map(lambda x: la.held_where(fault != 0, x) if x.size <= _MOST_CUT else x, floats)
     return eqx.combine(cut, rest), la.wide(zero, jax.tree.leaves(floats))
-
-
-def unless_failed(form: Form, fault: Float[Array, ""], bypass: Float[Array, ""]) -> Form:
-    """The form, or if there is a fault, finite stand-ins that hold the `bypass` and that fault."""
-    stand_in = jax.tree.map(lambda x: jnp.where(fault != 0, bypass.astype(x.dtype), x), form)
-    code = jnp.where(fault != 0, fault.astype(form.fault.dtype), form.fault)
-    return stand_in._replace(rounding=lax.stop_gradient(stand_in.rounding), fault=lax.stop_gradient(code))
