@@ -7,18 +7,13 @@ elements. A reduction has one result for each operand, so the function's inputs 
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import Primitive, jaxpr_as_fun  # pyright: ignore[reportPrivateImportUsage]
-from jax.extend.mlir import ir
-from jax.interpreters import mlir
 from jaxtyping import Array
 
-T = TypeVar("T")
 Scalar = Callable[[Sequence[Array]], list[Array]]
 
 _EMPTY, _GIVEN, _DONE = np.arange(3, dtype=np.int8)
@@ -92,26 +87,3 @@ def reduces_in_full() -> Array:
     """Whether `in_any_order` works on this device."""
     ones = lax.optimization_barrier(jnp.ones(2, np.float32))
     return in_any_order(lambda x: [x[0] + x[0]], [ones], [np.float32], (2,))[0][0] == 2
-
-
-def one_function(f: Callable[..., T], *operands: Array) -> T:
-    """`f(*operands)`, which a CPU compiles as one function, loops included. It is for use while lowering.
-
-    XLA does that by itself for the loops that it judges small, and this gives `f` the same mark. `f` may only slice,
-    stack, reduce and do elementwise arithmetic. A compiler that ignored the mark would give the same values, later.
-    """
-    program, results = jax.make_jaxpr(f, return_shape=True)(*operands)
-    return jax.tree.structure(results).unflatten(_function.bind(*operands, program=program))
-
-
-def _lower_function(context: Any, *operands: Any, program: Any) -> Any:
-    results = mlir.lower_fun(jax.jit(jaxpr_as_fun(program)))(context, *operands)
-    marks: dict[str, Any] = {"xla_cpu_small_call": ir.StringAttr.get("true"), "inlineable": ir.StringAttr.get("false")}
-    results[0].owner.attributes["mhlo.frontend_attributes"] = ir.DictAttr.get(marks)
-    return results
-
-
-_function = Primitive("jaxgauss_one_function")
-_function.multiple_results = True
-_function.def_abstract_eval(lambda *_, program: program.out_avals)
-mlir.register_lowering(_function, _lower_function)

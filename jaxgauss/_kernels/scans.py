@@ -1,7 +1,7 @@
 """A scan whose step is written out entry by entry.
 
-On one CPU device, the loops over members and steps become one compiled function. Elsewhere each step is one kernel over
-the batch, and every entry of the carry is an array of its own.
+On one CPU device it runs member by member, in a loop that is small enough for XLA to compile as one function. Elsewhere
+each step is one kernel over the batch.
 """
 
 import math
@@ -18,7 +18,7 @@ from jaxtyping import Array
 from . import emit, lanes
 from .emit import Written
 from .entries import Entry
-from .one_kernel import one_function, reduces_in_full
+from .one_kernel import reduces_in_full
 from .schedules import Program, Shape, Target, batches_of, mapped, small_matrices
 
 _LARGE = 4096  # members
@@ -131,7 +131,7 @@ class Scan:
 
         given = [flat(i) for i in range(len(operands))]
         first = jnp.broadcast_arrays(*[given[i][:, 0, k].astype(dtype) for i, k in places] or [np.zeros(1, dtype)])
-        ends, outputs = one_function(run, jnp.stack(first, -1), *given)
+        ends, outputs = run(jnp.stack(first, -1), *given)
         ends = dict(zip(following, jnp.unstack(ends.reshape(*batch, -1), axis=-1), strict=False))
         parts = jnp.split(outputs, np.cumsum([row.size for row in rows], dtype=int).tolist(), -1)
         results = [emit.assembled(x, ends, batch, True) for x in written.results[: self.carried]]
