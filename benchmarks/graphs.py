@@ -74,7 +74,7 @@ def sweeps(variables, count, scale):
     return Case(run, None, (jnp.asarray(np.random.default_rng(0).normal(size=(ids.size, 1))),), compared=0, expected=())
 
 
-FILES = {"w10000.graph": 5, "sphere2500.txt": 5, "w20000.txt": 2}
+FILES = {"w10000.graph": 8, "sphere2500.txt": 8, "w20000.txt": 8}
 ROWS = [
     *(Row(f"marginals {name}", partial(against_gtsam, name, "marginals"), goal, False) for name, goal in FILES.items()),
     *(Row(f"graph gradient {name}", partial(against_gtsam, name, "gradient"), 0.33, False) for name in FILES),
