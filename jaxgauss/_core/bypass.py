@@ -1,7 +1,7 @@
 """Keeping a failed member's NaN out of the gradients of the others.
 
-Where a search fails, the user's function may have NaN derivatives, so the gradient takes a way round
-it. That way passes on a refused answer's NaN, and also the zero of a member that `where` dropped.
+Where a search fails, the user's function may have NaN derivatives, so the gradient takes a way round it. That way
+passes on a refused answer's NaN, and also the zero of a member that `where` dropped.
 """
 
 from typing import TypeVar

@@ -148,7 +148,10 @@ class Function(eqx.Module):
             f = Function(closed_over, arguments, function.program)
             return jax.jvp(f, (x,), (x,)) if f.forward else f.gradient(x, f(x))
 
-        rules = la.record(derivative, x, function.closed_over, function.arguments)
+        try:
+            rules = la.record(derivative, x, function.closed_over, function.arguments)
+        except (ValueError, NotImplementedError):  # it has no derivative, which sigma points do not need
+            return function
         return Function(function.closed_over, function.arguments, Program(closed, rules))
 
     @property

@@ -72,3 +72,10 @@ def test_clean_data_leaks_no_tracer_and_makes_no_nan(dtype):
     with jax.checking_leaks(), jax.debug_nans(True):
         value = jax.jit(evidence)(0.5)
     assert_allclose(value, 0.5 - 0.5 * np.log(2) - 1.5**2 / 4, rtol=1e-5)
+
+
+def test_sigma_points_need_no_derivative():
+    def doubled(x):
+        return jax.nn.relu(jax.pure_callback(lambda x: 2 * x, x, x, vmap_method="expand_dims"))
+
+    assert_allclose(jg.linearize(doubled, jg.measurement(9.0, std=1.0), method="sigma").matrix, [[2]])
