@@ -239,12 +239,10 @@ def _pieces(group: list[Entry], wanted: set[Entry]) -> list[list[Entry]]:
         for i, entry in enumerate(group[start : start + longest + longest // 4], start):
             inputs.update(x for x in entry.args if x not in made and x.name != "constant")
             outputs.difference_update(x for x in entry.args if last_use[x] == i)
-            made.add(entry), outputs.add(entry)
-            end = (
-                i + 1
-                if max(len(inputs), len(outputs)) <= _MOST_SLOTS and (i < start + longest or i + 1 == len(group))
-                else end
-            )
+            made.add(entry)
+            outputs.add(entry)
+            if max(len(inputs), len(outputs)) <= _MOST_SLOTS and (i < start + longest or i + 1 == len(group)):
+                end = i + 1
         pieces.append(group[start:end])
         start = end
     return pieces

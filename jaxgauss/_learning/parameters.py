@@ -107,7 +107,8 @@ def as_data(tree: PyTree, scalars: bool) -> PyTree:
         number = type(node) in (int, float) or (eqx.is_array(node) and jnp.issubdtype(node.dtype, np.integer))
         if scalars and (number or _is_numbers(node) or hasattr(node, "to_numpy")):
             return Inputs(params=node).rounded("params")
-        if isinstance(node, np.ma.MaskedArray):
+        kinds = np.ravel(getattr(node, "dtypes", ())) if hasattr(node, "isna") else ()  # of a pandas object's columns
+        if isinstance(node, np.ma.MaskedArray) or (len(kinds) and all(dtype.kind in "fiub" for dtype in kinds)):
             return host_array("args", node)
         return np.asarray(node) if _is_numbers(node) or hasattr(node, "to_numpy") else node
 

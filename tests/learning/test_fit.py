@@ -266,3 +266,11 @@ def test_where_drops_a_failed_fit_from_the_gradient_and_a_loss_of_zero_has_one(d
 
     assert abs(slope(1.5, np.array([True, True, False])) - 7) < 1e-3
     assert np.isnan(slope(1.5, np.array([True, True, True])))
+
+
+def test_a_nullable_table_in_args_has_nan_in_its_gaps():
+    table = pd.DataFrame({"a": [1, None, 4], "b": [2.5, 3.5, None]}).convert_dtypes()
+    result = jg.fit(
+        lambda mean, z: ((jnp.nan_to_num(z, nan=0) - mean) ** 2 * jnp.where(jnp.isnan(z), 0.0, 1.0)).sum(), 0.0, table
+    )
+    assert abs(result.params - 2.75) < 1e-6
