@@ -1,6 +1,5 @@
 """The Laplace upgrades, and linear models that stand in for functions."""
 
-from .faults import LaplaceFault
 from .interface import MAX_STEPS, laplace, laplace_at, laplace_least_squares, laplace_root, step_limit
 from .linearization import line_near, linearize, moments_of, require_method, row_function, vector_function
 from .losses import Loss, Observations, loss_threshold
@@ -9,7 +8,6 @@ from .result import LaplaceResult
 from .upgrade import unless_failed
 
 __all__ = [
-    "LaplaceFault",
     "LaplaceResult",
     "LeastSquares",
     "Loss",

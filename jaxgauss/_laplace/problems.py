@@ -6,7 +6,7 @@ arithmetic on its values then runs `inside`, in the working precision.
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple, Self, cast
+from typing import Any, ClassVar, NamedTuple, Self, cast
 
 import equinox as eqx
 import jax
@@ -127,20 +127,31 @@ class Dense(Problem):
         return form
 
 
-class Field(Dense):
+class _Differentiated(Dense):
+    """A problem whose `evaluate` gives a value, a gradient and that gradient's Jacobian, all in the user's dtype."""
+
+    symmetric: ClassVar[bool] = True
+
+    def gradient(self, x: Vector) -> Vector:
+        raise NotImplementedError
+
+    def own_terms(self, x: Vector, values: tuple[Scalar, Vector, Matrix]) -> Terms:
+        return Terms(*values, jnp.abs(values[0]))
+
+    def own_hessian(self, x: Vector, values: tuple[Scalar, Vector, Matrix]) -> tuple[Matrix, Scalar]:
+        return _whitened_jacobian(self.function, self.gradient, x, values[2], self.symmetric)
+
+
+class Field(_Differentiated):
     """It has no energy, and its Jacobian need not be symmetric."""
+
+    symmetric: ClassVar[bool] = False
 
     def gradient(self, x: Vector) -> Vector:
         return self.function(x)
 
     def evaluate(self, x: Vector) -> tuple[Scalar, Vector, Matrix]:
         return jnp.zeros((), x.dtype), *self.function.with_jacobian(x)
-
-    def own_terms(self, x: Vector, values: tuple[Scalar, Vector, Matrix]) -> Terms:
-        return Terms(*values, jnp.abs(values[0]))
-
-    def own_hessian(self, x: Vector, values: tuple[Scalar, Vector, Matrix]) -> tuple[Matrix, Scalar]:
-        return _whitened_jacobian(self.function, self.gradient, x, values[2], symmetric=False)
 
     def inverse(self, curvature: Matrix, keep: Array | None = None) -> tuple[Matrix, Scalar]:
         """M⁻¹ = (S + KᵀS⁻¹K)⁻¹ MᵀS⁻¹ for M = S + K, symmetric plus skew. Unlike MᵀM, it squares no condition."""
@@ -168,18 +179,12 @@ class Field(Dense):
         )
 
 
-class Energy(Dense):
+class Energy(_Differentiated):
     def gradient(self, x: Vector) -> Vector:
         return self.function.gradient(x, jnp.ones(self.function.shape, x.dtype))
 
     def evaluate(self, x: Vector) -> tuple[Scalar, Vector, Matrix]:
         return self.function(x).reshape(()), *self.function.with_jacobian(x, self.gradient)
-
-    def own_terms(self, x: Vector, values: tuple[Scalar, Vector, Matrix]) -> Terms:
-        return Terms(*values, jnp.abs(values[0]))
-
-    def own_hessian(self, x: Vector, values: tuple[Scalar, Vector, Matrix]) -> tuple[Matrix, Scalar]:
-        return _whitened_jacobian(self.function, self.gradient, x, values[2], symmetric=True)
 
 
 def _whitened_jacobian(
