@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,6 @@ from .coordinates import concrete
 from .faults import Fault
 from .stored import Stored, load, store
 
-C = TypeVar("C", bound=Checkable)
 Shape = tuple[int, ...]
 
 _JOINED_AT_ONCE = 16
@@ -58,7 +57,7 @@ def _batch_shapes(what: str, operands: Sequence[Any]) -> tuple[Shape, ...]:
     return tuple(x._batch_shape for x in operands)
 
 
-def where(mask: Data, a: C, b: C) -> C:
+def where[C: Checkable](mask: Data, a: C, b: C) -> C:
     """Member by member, `a` where the boolean `mask` holds and `b` elsewhere. Batch shapes broadcast.
 
     `a` and `b` are beliefs, linear models or result objects, of one kind. Nothing leaks from the side that is not
@@ -89,7 +88,7 @@ def _where(batches: tuple[Shape, ...], mask: Array, a: Any, b: Any) -> Any:
     return la.wide(choose, mask, a, b)
 
 
-def stack(beliefs: Sequence[C], axis: int = 0) -> C:
+def stack[C: Checkable](beliefs: Sequence[C], axis: int = 0) -> C:
     """One batch from a list of beliefs, along a new batch axis. Their batch shapes broadcast.
 
     `axis` counts batch axes only, so −1 is the last of those. Linear models and result objects stack too.
@@ -102,7 +101,7 @@ def stack(beliefs: Sequence[C], axis: int = 0) -> C:
     return _join(beliefs, [batch] * len(beliefs), _axis(axis, len(batch) + 1), jnp.stack)
 
 
-def concatenate(beliefs: Sequence[C], axis: int = 0) -> C:
+def concatenate[C: Checkable](beliefs: Sequence[C], axis: int = 0) -> C:
     """Batches of beliefs, end to end along a batch axis. Their other batch axes must match.
 
     >>> len(jg.concatenate([jg.Gaussian.flat(2, 3), jg.Gaussian.flat(2, 4)]))

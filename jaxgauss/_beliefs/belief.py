@@ -1,7 +1,7 @@
 """What every kind of belief shares: leaves that start with batch axes, which are handled as an array's are."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from jaxtyping import Array
@@ -12,8 +12,6 @@ from .operation import Vectors, apply
 
 if TYPE_CHECKING:
     from .linear import LinearGaussian
-
-B = TypeVar("B", bound="Belief")
 
 
 class Belief(Checkable):
@@ -97,7 +95,7 @@ class Belief(Checkable):
             getattr(self, name)
 
 
-class _Indexer(Generic[B]):
+class _Indexer[B: "Belief"]:
     def __init__(self, belief: B, index: Any = ()) -> None:
         self._belief, self._index = belief, index
 

@@ -4,8 +4,6 @@ Where a search fails, the user's function may have NaN derivatives, so the gradi
 passes on a refused answer's NaN, and also the zero of a member that `where` dropped.
 """
 
-from typing import TypeVar
-
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -13,12 +11,10 @@ from jaxtyping import Array, Float
 
 from .. import _kernels as la
 
-T = TypeVar("T")
-
 _MOST_CUT = 4096  # entries of an array that is copied for each member, to cut its gradient for some
 
 
-def bypassed(inputs: T, fault: Float[Array, ""]) -> tuple[T, Float[Array, ""]]:
+def bypassed[T](inputs: T, fault: Float[Array, ""]) -> tuple[T, Float[Array, ""]]:
     """The inputs with no derivative if there is a fault, and a zero whose derivative reaches all of them."""
 
     def zero(arrays: list[Array]) -> Array:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from enum import IntEnum
 from functools import reduce
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import equinox as eqx
 import jax
@@ -15,8 +15,6 @@ from jax.extend.core import get_opaque_trace_state
 from jaxtyping import Array, Bool, Float
 
 from .. import _kernels as la
-
-T = TypeVar("T")
 
 _EXPLANATIONS: dict[int, str] = {}
 
@@ -81,7 +79,7 @@ def is_traced(tree: Any) -> bool:
     return any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(tree))
 
 
-def refuse(what: str, value: T, fault: Float[Array, "*batch"], detail: Callable[[tuple], str] | None = None) -> T:
+def refuse[T](what: str, value: T, fault: Float[Array, "*batch"], detail: Callable[[tuple], str] | None = None) -> T:
     """Return `value`, or raise for the first member at fault if the values are concrete. `detail` takes its index."""
     if isinstance(fault, Tracer):
         return value
@@ -94,7 +92,7 @@ def refuse(what: str, value: T, fault: Float[Array, "*batch"], detail: Callable[
     raise BeliefError(f"{what} refused{detail(index) if detail else ''}{place}: {_explain(codes[index].item())}")
 
 
-def remembered(result: Any, key: Any, compute: Callable[[], T]) -> T:
+def remembered[T](result: Any, key: Any, compute: Callable[[], T]) -> T:
     """An answer that a result computes when it is first asked. It may be traced, so it is kept only for that trace."""
     if la.tracing() and not is_traced(result):  # it will outlive the trace
         return compute()
@@ -143,7 +141,7 @@ def _map_own(f: Callable[[Any], Any], fields: Any) -> Any:
     return jax.tree.map(f, fields, is_leaf=lambda node: isinstance(node, Checkable))
 
 
-def check(result: T, *, proper: bool = False) -> T:
+def check[T](result: T, *, proper: bool = False) -> T:
     """Raise the `BeliefError` that `jit`, `vmap` or `grad` could not; otherwise return `result`.
 
     `result` is a belief, a model, a result object or any pytree of them. Plain arrays in it are refused if

@@ -1,18 +1,16 @@
 """Derivatives of a solution, by the implicit function theorem and not through the search that found it."""
 
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from .. import _kernels as la
 
-T = TypeVar("T")
-
 
 @jax.custom_jvp
-def with_implicit_derivative(equation: Any, x: T) -> T:
+def with_implicit_derivative[T](equation: Any, x: T) -> T:
     """`x`, with the derivatives of a root of `equation.residual`, to any order.
 
     `equation` is a pytree of all that the root depends on. `equation.solve(x, b)` is J⁻¹b, for J the Jacobian of the

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial, wraps
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import jax
 import numpy as np
@@ -12,10 +12,8 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 from .precision import call_whole, needs_x64
 
-F = TypeVar("F", bound=Callable[..., Any])
 
-
-def compiled(*static: int) -> Callable[[F], F]:
+def compiled[F: Callable[..., Any]](*static: int) -> Callable[[F], F]:
     """`jax.jit` with these static arguments. On a mesh with explicit axes, XLA partitions the inside by itself."""
 
     def decorate(f: F) -> F:
@@ -29,7 +27,7 @@ def compiled(*static: int) -> Callable[[F], F]:
     return decorate
 
 
-def compiled_wide(*static: int) -> Callable[[F], F]:
+def compiled_wide[F: Callable[..., Any]](*static: int) -> Callable[[F], F]:
     """As `compiled`, for a function whose float64 arguments must arrive whole. It does its arithmetic inside `wide`."""
 
     def decorate(f: F) -> F:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache, partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,7 +21,6 @@ from .entries import MOST_ENTRIES, Entry, Graph, NotSmall
 from .primitive import on_its_own
 from .tiles import in_tiles
 
-T = TypeVar("T")
 Shape = tuple[int, ...]
 
 _MOST_OPERATIONS = 4000  # beyond which compiling takes seconds
@@ -94,7 +93,7 @@ def written_out(
     return lax.cond(held.all(), lambda: results, lambda: run(general, lax.optimization_barrier(operands)))
 
 
-def reduce_by(f: Callable[[T, T], T], members: T, axis: int, on_cpu: Callable[[T], T]) -> T:
+def reduce_by[T](f: Callable[[T, T], T], members: T, axis: int, on_cpu: Callable[[T], T]) -> T:
     """Reduce a short axis in one kernel, by a commutative and associative `f` whose identity is all zeros.
 
     The leaves have one shape and dtype, and `f` takes them as scalars. It has no derivative. `on_cpu` gets the same

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import compress
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -25,15 +25,13 @@ from .schedules import Program, Shape, Target, batches_of, in_lanes, mapped
 from .tiles import in_tiles
 from .widening import call, pruned, record_wide
 
-T = TypeVar("T")
-
 _FEW_MEMBERS = 64  # which leave most of an accelerator idle
 _WRITTEN_DIM = 5  # above this, some steps are too long to write out, and a CPU runs a batch in lanes
 _LONGEST_DERIVATIVE = 500  # operations; a derivative has many scans, which would take a minute to compile
 _TILE_ENTRIES = 2**14  # of a program's largest arrays in one tile
 
 
-def looping(
+def looping[T](
     f: Callable[..., T], args: Sequence[Any], batch: Shape, dim: int, parallel: Callable[..., T] | None = None
 ) -> T:
     """As `memberwise`, for an `f` that scans over matrices up to size `dim`. Results that nothing reads are pruned.
@@ -45,7 +43,7 @@ def looping(
     return call(f, args, [len(batch)] * structure.num_leaves, _Looping(dim, flat))
 
 
-def once(f: Callable[..., T], *args: Any) -> T:
+def once[T](f: Callable[..., T], *args: Any) -> T:
     """`f(*args)` as a scan of one step, so that inside `looping` it is written out as one kernel too."""
     return jax.tree.map(lambda x: x[0], lax.map(lambda _: f(*args), jnp.zeros(1)))
 

@@ -2,14 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
 from jax.core import eval_context
 from jax.extend.core import get_opaque_trace_state
 
-T = TypeVar("T")
 FLOAT32, FLOAT64 = np.dtype("float32"), np.dtype("float64")
 
 _chosen = jax.make_user_context(default_value=None)  # part of the key of every jit cache
@@ -68,7 +67,7 @@ def tracing() -> bool:
     return get_opaque_trace_state() != _NOT_TRACING
 
 
-def call_whole(f: Callable[[list[Any]], T], leaves: list[Any]) -> T:
+def call_whole[T](f: Callable[[list[Any]], T], leaves: list[Any]) -> T:
     """`f(leaves)` for a jitted `f`, in such a way that NumPy's float64 arrays are not narrowed on the way in."""
     x64 = needs_x64(leaves)
     if tracing():

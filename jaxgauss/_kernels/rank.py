@@ -1,7 +1,7 @@
 """Symmetric elimination that tells which pivots are real, and which are only a residue of rounding."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
@@ -9,12 +9,10 @@ from jaxtyping import Array, Bool, Float
 
 from .elementwise import fold
 
-T = TypeVar("T")
-
 _UNROLLED = 6
 
 
-def for_each(count: int, turn: Callable[[Any, T], T], carry: T) -> T:
+def for_each[T](count: int, turn: Callable[[Any, T], T], carry: T) -> T:
     """`lax.fori_loop` from zero. A short one is unrolled, so that it can be written out entry by entry."""
     if count > _UNROLLED:
         return lax.fori_loop(jnp.int32(0), jnp.int32(count), turn, carry)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,9 +12,6 @@ from jax.custom_derivatives import SymbolicZero, zero_from_primal
 from jaxtyping import Array, Int
 
 from .elementwise import SHORT, fold
-
-Terms = TypeVar("Terms")
-Others = TypeVar("Others")
 
 _BRANCHES = 8
 _TERMS_PER_SLOT = 16
@@ -57,7 +54,7 @@ def pairwise_sum(x: Array, axis: int) -> Array:
     return _by_tree([x], axis % x.ndim, 1)[0]
 
 
-def sums_and_maxima(summed: Terms, largest: Others, axis: int) -> tuple[Terms, Others]:
+def sums_and_maxima[Terms, Others](summed: Terms, largest: Others, axis: int) -> tuple[Terms, Others]:
     """Pairwise sums of one pytree's leaves, and maxima of another's, which are not negative and have no gradient.
 
     The axis may be sharded. Each device then reduces its own part, and one more reduction ends it.

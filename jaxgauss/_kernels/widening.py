@@ -11,7 +11,7 @@ known. A derivative is another such call, which computes the function anew.
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import compress
-from typing import Any, TypeVar
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -28,7 +28,6 @@ from .precision import needs_x64, working_dtype, working_precision
 from .primitive import device_count, varying_alike
 from .schedules import Program, Schedule, Shape, Target, as_arrays, batches_of, mapped, small_matrices
 
-T = TypeVar("T")
 Choice = Callable[[Any], Any] | None
 
 _MOST_SHARED = 64  # entries of a shared operand whose cotangent each member may hold before they are summed
@@ -37,12 +36,12 @@ _call = Primitive("jaxgauss_wide")
 _call.multiple_results = True
 
 
-def wide(f: Callable[..., T], *args: Any) -> T:
+def wide[T](f: Callable[..., T], *args: Any) -> T:
     """`f(*args)` with float64 available. `f` takes and returns pytrees of arrays, and closes over no traced ones."""
     return call(f, args, [0] * len(jax.tree.leaves(args)), schedule=as_arrays)
 
 
-def memberwise(f: Callable[..., T], args: Sequence[Any], batches: Sequence[Shape], choice: Choice = None) -> T:
+def memberwise[T](f: Callable[..., T], args: Sequence[Any], batches: Sequence[Shape], choice: Choice = None) -> T:
     """As `wide`, for an `f` of one member. The leaves of each argument start with its batch shape, and those broadcast.
 
     If the matrices are small, `f` is written out entry by entry. Work that members share is done once.
@@ -54,7 +53,7 @@ def memberwise(f: Callable[..., T], args: Sequence[Any], batches: Sequence[Shape
     return call(f, args, ranks, schedule=small_matrices, choice=choice)
 
 
-def held_where(condition: Array, tree: T) -> T:
+def held_where[T](condition: Array, tree: T) -> T:
     """The same values, but with no derivative where `condition` holds. The leaves may be wider than the program."""
 
     def hold(condition: Array, x: Array) -> Array:
@@ -63,7 +62,7 @@ def held_where(condition: Array, tree: T) -> T:
     return jax.tree.map(lambda x: wide(hold, condition, x) if eqx.is_inexact_array(x) else x, tree)
 
 
-def call(
+def call[T](
     f: Callable[..., T],
     args: Sequence[Any],
     ranks: Sequence[int],

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import wraps
-from typing import Any, ClassVar, NamedTuple, TypeVar, cast
+from typing import Any, ClassVar, NamedTuple, cast
 
 import equinox as eqx
 import jax
@@ -12,7 +12,6 @@ from jaxtyping import Array, Bool, Float
 
 from .. import _kernels as la
 
-F = TypeVar("F", bound=Callable[..., Any])
 Vector = Float[Array, " d"]
 Scalar = Float[Array, ""]
 Solve = Callable[[Vector], Vector]
@@ -79,7 +78,7 @@ class Problem(eqx.Module):
         return jnp.where(jnp.abs(fall - by_gradients) <= old.noise, by_gradients, fall) / step.promise(old.gradient)
 
 
-def inside(f: F) -> F:
+def inside[F: Callable[..., Any]](f: F) -> F:
     """Make `f(problem, *arrays)` run in the working precision, on the bare problem and with every float widened."""
 
     @wraps(f)
