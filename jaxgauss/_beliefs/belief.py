@@ -107,9 +107,6 @@ class _Indexer[B: "Belief"]:
         return self._belief._of(batches.put(self._belief._stored, self._index, stored))
 
 
-# These are functions because every call of an equinox module's method costs an eager operation 20 µs.
-
-
 def read(belief: Belief, formula: Callable[..., Any], *options: Any) -> Any:
     return apply(formula, belief.dtype, *options, belief=belief._stored)
 

@@ -1,6 +1,7 @@
 """Comparing and blending two Gaussian beliefs."""
 
-from typing import NamedTuple
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -72,10 +73,16 @@ def gate(a: Gaussian, b: Gaussian, prob: Data = 0.99, *, details: bool = False) 
     if isinstance(given, Tracer):
         limits = _quantiles(lax.stop_gradient(given).astype(dtype), a.dim)
     else:
-        tail = 1 - np.asarray(prob if isinstance(prob, float) else given, float)[..., None]
-        limits = np.where((tail > 0) & (tail < 1), chdtri(np.arange(1, a.dim + 1), tail), np.nan)
-        limits = limits.astype(la.working_dtype(dtype))
+        quantiles = _known_quantiles if isinstance(prob, float) else _known_quantiles.__wrapped__
+        limits = quantiles(prob if isinstance(prob, float) else given, a.dim).astype(la.working_dtype(dtype))
     return refuse("gate", *apply(_gate, dtype, bool(details), **pair, prob=Vectors(limits)))  # pyright: ignore[reportArgumentType]
+
+
+@lru_cache
+def _known_quantiles(prob: Any, dim: int) -> np.ndarray:
+    """As `_quantiles`, on the host."""
+    tail = 1 - np.asarray(prob, float)[..., None]
+    return np.where((tail > 0) & (tail < 1), chdtri(np.arange(1, dim + 1), tail), np.nan)
 
 
 @la.compiled(1)

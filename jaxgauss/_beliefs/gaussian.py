@@ -181,7 +181,7 @@ class Gaussian(Belief):
         Gaussian(mean=[1, 0], std=[0.707107, 1], log_evidence=-2.26551)
         """
         inputs = Inputs(self.dtype, *require_model(model)._dtypes, y=y)
-        return type(model)._update(model, self, inputs.vector("y"), inputs.dtype)
+        return model._update(self, inputs.vector("y"), inputs.dtype)
 
     def predict(self, model: "LinearGaussian") -> "Gaussian":
         """The belief over the model's y: ∫ b(x) N(y; matrix (x − about) + offset, noise) dx.
@@ -192,7 +192,7 @@ class Gaussian(Belief):
         >>> jg.Gaussian.from_moments([1.0, 2.0], var=1.0).predict(jg.LinearGaussian([[1.0, 1.0]], var=2.0)).std.tolist()
         [2.0]
         """
-        return type(require_model(model))._predict(model, self)
+        return require_model(model)._predict(self)
 
     def condition(self, index: Any, value: Data) -> "Gaussian":
         """The slice at x[index] = `value` (..., k), as a belief over the other coordinates, in their order.

@@ -51,7 +51,7 @@ class Weight(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False)
 class Noise:
-    """It is not an equinox module, whose every method call would cost an eager operation 20 µs."""
+    """It is not an equinox module, which would take an eager operation 50 µs to build."""
 
     value: Array
     kind: str = field(metadata={"static": True})

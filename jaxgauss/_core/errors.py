@@ -2,8 +2,9 @@
 
 from collections.abc import Callable
 from enum import IntEnum
-from functools import reduce
-from typing import Any, Self
+from functools import reduce, update_wrapper
+from types import MethodType
+from typing import TYPE_CHECKING, Any, Self
 
 import equinox as eqx
 import jax
@@ -104,6 +105,15 @@ def remembered[T](result: Any, key: Any, compute: Callable[[], T]) -> T:
 
 class Checkable(eqx.Module):
     """A belief, model or result that `check` can examine."""
+
+    if not TYPE_CHECKING:
+
+        def __getattribute__(self, name: str) -> Any:
+            """A public method is a pytree, as in equinox, whose own way of binding one takes 50 µs."""
+            found = object.__getattribute__(self, name)
+            if type(found) is not MethodType or name[0] == "_" or found.__self__ is not self:
+                return found
+            return update_wrapper(jax.tree_util.Partial(found.__func__, self), found, updated=())
 
     def _check(self, proper: bool) -> None:
         raise NotImplementedError
