@@ -30,6 +30,7 @@ _LOOPED_KERNEL = 100  # the same in a loop, where XLA makes a kernel of each res
 # Every operation in a CPU kernel costs about half a microsecond at each call of the program, whether it runs or not.
 _FEWEST_MEMBERS = 512
 _LONGEST = 1800  # operations in one CPU kernel, beyond which its compile time soars
+_DEEPEST = 32  # operations in a row that a CPU may fuse into a concatenation
 _MOST_SCRATCH = 3_000_000  # entries; the allocator maps a larger buffer afresh at every call, page by page
 _SLAB_ENTRIES = 2**18
 _MOST_SLOTS = 96  # XLA fuses nothing into a reduction that has more operands
@@ -121,11 +122,11 @@ def write(program: Any, batches: tuple[Shape, ...], shortcuts: bool) -> tuple[Wr
     if 0 in batch or any(not 0 < t.size <= MOST_ENTRIES for t in (*program.in_avals, *program.out_avals)):
         return None, False
     graph = Graph(len(batch), 3 * _MOST_OPERATIONS, shortcuts)
-    inputs = [
-        np.array([graph.input((i, k), t.dtype, own) for k in range(t.size)], object).reshape(t.shape)
-        for i, (t, own) in enumerate(zip(program.in_avals, batches, strict=True))
-    ]
     try:
+        inputs = [
+            np.array([graph.input((i, k), t.dtype, own) for k in range(t.size)], object).reshape(t.shape)
+            for i, (t, own) in enumerate(zip(program.in_avals, batches, strict=True))
+        ]
         results = graph.run(program, *inputs)
     except NotSmall:
         return None, False
@@ -277,10 +278,10 @@ def assembled(result: np.ndarray, values: dict[Entry, Any], batch: Shape, cpu: b
     parts = {entry: jnp.broadcast_to(values[entry], batch) for entry in result.flat}
     if result.size == 1:
         return parts[result.item()].reshape(batch + result.shape)
-    if (
-        not cpu
-    ):  # or the GPU's compiler would pass float64 intermediates to the concatenation, and finish the work there
-        parts = dict(zip(parts, lax.optimization_barrier(list(parts.values())), strict=True))
+    # XLA would finish the work inside the concatenation. A GPU then reads float64 intermediates, and a CPU computes a
+    # shared term again for each use, which takes time exponential in the depth.
+    stored = [entry for entry in parts if not cpu or entry.depth > _DEEPEST]
+    parts.update(zip(stored, lax.optimization_barrier([parts[entry] for entry in stored]), strict=True))
     columns = {entry: lax.reshape(part, (*batch, 1)) for entry, part in parts.items()}
     return lax.concatenate([columns[entry] for entry in result.flat], len(batch)).reshape(batch + result.shape)
 

@@ -38,11 +38,11 @@ class NotSmall(Exception):
 class Entry:
     """An input, a constant, or an operation on earlier entries. `batch` is the shape over which it varies."""
 
-    __slots__ = ("args", "batch", "dtype", "graph", "name", "number", "value")
+    __slots__ = ("args", "batch", "depth", "dtype", "graph", "name", "number", "value")
 
     def __init__(self, graph: "Graph", name: str, args: tuple, dtype: Any, batch: tuple, value: Any = None) -> None:
         self.graph, self.name, self.args, self.dtype, self.batch, self.value = graph, name, args, dtype, batch, value
-        self.number = len(graph.entries)
+        self.number, self.depth = len(graph.entries), max((x.depth + 1 for x in args), default=0)
 
     def apply(self, name: str, *others: Any) -> "Entry":
         return self.graph.apply(name, self, *(x if type(x) is Entry else self.like(x) for x in others))
