@@ -37,14 +37,14 @@ def settled(x: Value) -> Value:
     return lax.optimization_barrier(x.reshape(-1)).reshape(x.shape)
 
 
-def _varies(value: Value, variable: Any) -> bool:
+def varies(value: Value, variable: Any) -> bool:
     return jnp.ndim(value) > variable.aval.ndim
 
 
 def widen(values: Sequence[Value], variables: Sequence[Any], lanes: int) -> list[Value]:
     """Give shared values their lanes."""
     return [
-        x if _varies(x, v) else lax.broadcast_in_dim(x, (*v.aval.shape, lanes), range(v.aval.ndim))
+        x if varies(x, v) else lax.broadcast_in_dim(x, (*v.aval.shape, lanes), range(v.aval.ndim))
         for x, v in zip(values, variables, strict=True)
     ]
 
@@ -71,7 +71,7 @@ def bind(equation: JaxprEqn, *operands: Value, **changed: Any) -> list[Value]:
 
 
 def _apply(equation: JaxprEqn, lanes: int, operands: list[Value]) -> Sequence[Value]:
-    axes = [-1 if _varies(x, v) else None for x, v in zip(operands, equation.invars, strict=True)]
+    axes = [-1 if varies(x, v) else None for x, v in zip(operands, equation.invars, strict=True)]
     if not any(axes):
         return bind(equation, *operands)
     own = RULES.get(equation.primitive.name)
@@ -87,7 +87,7 @@ def _apply(equation: JaxprEqn, lanes: int, operands: list[Value]) -> Sequence[Va
 def _elementwise(equation: JaxprEqn, lanes: int, *operands: Value) -> list[Value]:
     shape = (*equation.outvars[0].aval.shape, lanes)  # pyright: ignore[reportAttributeAccessIssue]
     pairs = zip(operands, equation.invars, strict=True)
-    return bind(equation, *(jnp.broadcast_to(x if _varies(x, v) else jnp.expand_dims(x, -1), shape) for x, v in pairs))
+    return bind(equation, *(jnp.broadcast_to(x if varies(x, v) else jnp.expand_dims(x, -1), shape) for x, v in pairs))
 
 
 @rule("reshape", "squeeze")
@@ -153,7 +153,7 @@ def _call(equation: JaxprEqn, lanes: int, *operands: Value) -> list[Value] | Non
     closed = equation.params.get("jaxpr") or equation.params["call_jaxpr"]
     results = run(closed, lanes, *operands)
     long = len(closed.jaxpr.eqns) > _WORTH_STORING
-    return [settled(x) if long and _varies(x, v) else x for x, v in zip(results, equation.outvars, strict=True)]
+    return [settled(x) if long and varies(x, v) else x for x, v in zip(results, equation.outvars, strict=True)]
 
 
 @rule("cond")
@@ -170,7 +170,7 @@ def _carry(body: Any, lanes: int, before: Sequence[Value], carry: Sequence[Value
     """A function that widens the parts of a loop's carry that may come to differ between members."""
     jaxpr = body.jaxpr
     carried = jaxpr.invars[len(before) : len(before) + len(carry)]
-    varying = {v for x, v in zip((*before, *carry), jaxpr.invars, strict=False) if _varies(x, v)}
+    varying = {v for x, v in zip((*before, *carry), jaxpr.invars, strict=False) if varies(x, v)}
     varying |= set(jaxpr.invars[len(jaxpr.invars) - after :])
 
     def reached(variables: Sequence[Any]) -> bool:

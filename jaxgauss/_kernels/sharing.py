@@ -9,8 +9,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.custom_batching import custom_vmap
+from jax.extend.core import JaxprEqn
 from jaxtyping import Array, Bool
 
+from . import lanes
 from .elementwise import everywhere
 
 
@@ -42,6 +44,14 @@ def sharing(f: Callable[..., Any], model: Any, data: Any, mask: Bool[Array, "...
         return jvp_of_moving(f, primals, tangents)
 
     return call(model, data, mask)
+
+
+@lanes.rule("custom_vmap_call")
+def _across_lanes(equation: JaxprEqn, count: int, *operands: Array) -> list[Array] | None:
+    """Members that have models of their own share nothing, so they stay in lanes. Others go to the rule above."""
+    own = [lanes.varies(x, v) for x, v in zip(operands, equation.invars, strict=True)]
+    _, (model, _, _) = equation.params["in_tree"].unflatten(own)
+    return lanes.run(equation.params["call"], count, *operands) if any(jax.tree.leaves(model)) else None
 
 
 def moving(tangents: Any) -> Any:
