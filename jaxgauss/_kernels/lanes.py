@@ -34,7 +34,7 @@ def rule(*names: str) -> Callable[[Rule], Rule]:
 
 def settled(x: Value) -> Value:
     """`x`, computed once and stored row by row. Unflattened, XLA could store a transpose by relabelling its axes."""
-    return lax.optimization_barrier(x.reshape(-1)).reshape(x.shape)
+    return lax.optimization_barrier(lax.optimization_barrier(x).reshape(-1)).reshape(x.shape)
 
 
 def varies(value: Value, variable: Any) -> bool:
