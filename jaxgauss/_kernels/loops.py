@@ -68,7 +68,7 @@ class _Looping:
         batch = np.broadcast_shapes(*batches)
         if self.parallel and not target.cpu and math.prod(batch) <= _FEW_MEMBERS:
             program = record_wide(self.parallel, program.in_avals)[0]
-        if target.one_cpu and self.dim > _WRITTEN_DIM and math.prod(batch) > 1:
+        if target.one_cpu and _WRITTEN_DIM < self.dim <= lanes.SHORT and math.prod(batch) > 1:
             return in_lanes(self.dim, 4 * self.dim**2, program, *operands)
         program = pruned(jax.make_jaxpr(jax.jit(partial(_with_loops, self.longest, program)))(*program.in_avals))
         own = [i for i, shape in enumerate(batches) if len(shape) == len(batch) > 0 and shape[0] > 1]
@@ -82,6 +82,8 @@ class _Looping:
         # What one loop stores for the next should stay in the cache.
         size = max(t.size for t in program.in_avals) * self.dim * math.prod(batch[1:])
         tiles = math.ceil(batch[0] * size / _TILE_ENTRIES)
+        if self.dim > _WRITTEN_DIM:  # each tile repeats any work that members share, which costs as `dim` of them do
+            tiles = math.ceil(batch[0] / (2 * self.dim))
         return in_tiles(tile, math.ceil(batch[0] / tiles), *(operands[i] for i in own))
 
 
