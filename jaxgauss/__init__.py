@@ -26,7 +26,7 @@ from ._graphs import Factor, FactorGraph, PropagateResult, SolveResult
 from ._kalman import FilterResult, NonlinearGaussian, SmootherResult, kalman_filter, kalman_smoother, per_step
 from ._kernels import working_precision
 from ._laplace import LaplaceResult, laplace, laplace_at, laplace_least_squares, laplace_root, linearize
-from ._learning import Positive, PositiveDefinite, calibrate, fit
+from ._learning import FitResult, Positive, PositiveDefinite, calibrate, fit
 
 __all__ = [
     "BeliefError",
@@ -34,6 +34,7 @@ __all__ = [
     "Factor",
     "FactorGraph",
     "FilterResult",
+    "FitResult",
     "Gaussian",
     "LaplaceResult",
     "LinearGaussian",

@@ -16,7 +16,7 @@ from .linear import LinearGaussian
 from .mixture import Mixture
 from .noise import LOG_2PI, Noise, named_noise
 from .observe import towards_mode
-from .operation import Scalars, Vectors, apply, closed, opened
+from .operation import Matrices, Scalars, Vectors, apply, closed, opened
 from .predict import predict
 from .readout import Logarithm
 from .reduction import moment_match, reduce_mixture
@@ -37,6 +37,7 @@ __all__ = [
     "LinearGaussian",
     "Logarithm",
     "MEAN_TOLERANCE",
+    "Matrices",
     "Mixture",
     "Noise",
     "Point",

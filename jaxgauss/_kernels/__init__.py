@@ -17,6 +17,7 @@ from .inverse import Inverse, cholesky, eigh, invert
 from .lanes import settled
 from .loops import looping, once
 from .pivoting import general_inverse, ldl
+from .pool import pooled_loop
 from .precision import has_float64, on_device, rounded, tracing, working_dtype, working_precision
 from .primitive import broadcast_batch, over_batch, uses
 from .products import dot, gram, matmul, matvec
@@ -59,6 +60,7 @@ __all__ = [
     "over_batch",
     "pairwise_sum",
     "patch",
+    "pooled_loop",
     "reciprocal",
     "record",
     "reduce_by",

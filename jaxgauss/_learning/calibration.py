@@ -11,6 +11,7 @@ from .._core import BeliefError, Checkable, Inputs, flag
 from .faults import LearningFault
 from .identify import names
 from .readings import Readings
+from .tables import digits, table
 
 PerSensor = Float[np.ndarray, "sensors *dim"]
 
@@ -131,12 +132,11 @@ class Calibration(Checkable):
                 value, error = getattr(self, name)[index], getattr(self, f"{name}_se")[index]
                 fixed = name != "var" and label == self.reference
                 row += [
-                    _digits(value, error),
+                    digits(value, error),
                     "reference" if fixed else "at zero" if np.isnan(error) else f"{error:.2g}",
                 ]
             rows.append(row)
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines = ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows]
+        lines = table(rows)
         state = "converged" if self.converged else "not converged"
         lines.append(f"{len(self.items)} items, log evidence {self.log_evidence:.2f}, {state} after {self.steps} steps")
         return "\n".join(lines + [f"Note: {note}" for note in self.notes])
@@ -152,9 +152,3 @@ class Calibration(Checkable):
 def _item(mean: Array, var: Array, log_evidence: Array) -> Form:
     form = normal(True, mean, Noise(jnp.where(var > 0, var, 1), "var").opened(var.dtype, var.dtype))
     return rescale(form, log_evidence, flag((var == 0).any(), LearningFault.ZERO_VARIANCE))
-
-
-def _digits(value: float, error: float) -> str:
-    """At least four digits, and as many more as the standard error makes meaningful."""
-    known = int(np.log10(abs(value) / error)) + 2 if value and error > 0 else 0
-    return f"{value:.{min(max(known, 4), 15)}g}"

@@ -4,6 +4,7 @@ from .._core import Cause
 
 
 class LearningFault(Cause):
+    UNCONVERGED = 54, "the fit did not converge, so it has no standard errors. Call check on it for the cause."
     ZERO_VARIANCE = (
         64,
         (

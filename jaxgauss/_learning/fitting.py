@@ -1,9 +1,10 @@
 """Minimising a loss over a pytree of parameters."""
 
 import operator
-import time
 import warnings
 from collections.abc import Callable
+from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import equinox as eqx
@@ -12,62 +13,27 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int, PyTree
-from tqdm import tqdm
+from jaxtyping import PyTree
 
 from .. import _kernels as la
-from .._core import BeliefError, Checkable, Function, blurs, bypassed, is_traced, require_digits, without_overflow
-from .curvature import implicit_minimum
-from .parameters import Coordinates, as_data
-from .search import Search, State, Status
+from .._core import BeliefError, Function, blurs, is_traced, require_digits, without_overflow
+from .._optimize import MOST_SURVEYED, Search, Status
+from .derivatives import differentiable
+from .driving import Ending, Task, from_the_host, in_one_loop
+from .fit_result import Errors, FitResult
+from .parameters import Coordinates, Packing, as_data, packing_of
 
-_SECONDS_BEFORE_BAR = 2.0
-_SECONDS_PER_UPDATE = 0.2
+_PATIENCE = 100  # steps in which a user's optimiser gains nothing, before the search is judged
+_PATIENCE_OF_LBFGS = 10
 
-_EXPLANATIONS = {
-    Status.STEP_LIMIT: (
-        "it reached the step limit. Raise max_steps or rtol, or check that the loss has a minimum; with your "
-        "own optimizer, try another learning rate or the default."
-    ),
-    Status.STALLED: (
-        "no step lowers the loss, though its gradient is not zero. The loss may have a kink, be NaN just "
-        "beyond these parameters, or have no minimum. Wrap variances in Positive, or use float64."
-    ),
-    Status.BAD_START: (
-        "the loss or its gradient is not finite at the starting parameters. Call the loss on them outside "
-        "fit to see what is refused; leave improper members out with where(belief.is_proper(), ...)."
-    ),
-}
-
-
-class FitResult(Checkable):
-    """The best parameters that `fit` saw, the loss there, and how the search ended."""
-
-    params: PyTree
-    loss: Float[Array, ""]
-    converged: Bool[Array, ""]
-    steps: Int[Array, ""]
-    _status: Int[Array, ""] = eqx.field(repr=False)
-
-    def __repr__(self) -> str:
-        return f"FitResult(params={self.params}, loss={self.loss}, converged={self.converged}, steps={self.steps})"
-
-    @property
-    def _batch_shape(self) -> tuple[int, ...]:
-        return self.converged.shape
-
-    def _check(self, proper: bool) -> None:
-        for index in jnp.argwhere(~jnp.atleast_1d(self.converged))[:1].tolist():
-            place = f" at batch index {index}" if self.converged.ndim else ""
-            status = Status(int(jnp.atleast_1d(self._status)[tuple(index)]))
-            raise BeliefError(f"fit did not converge{place}: {_EXPLANATIONS[status]}")
+_lbfgs = cache(optax.lbfgs)  # always the same one, so that it compiles once
 
 
 def fit(
     loss: Callable[..., Any],
     params: PyTree,
     *args: Any,
-    optimizer: optax.GradientTransformation | None = None,
+    optimizer: Any = None,
     max_steps: int = 5000,
     rtol: float | None = None,
     progress: bool = True,
@@ -93,19 +59,24 @@ def fit(
     """
     if not callable(loss):
         raise TypeError(f"loss must be a function of (params, *args), got {type(loss).__name__}.")
-    if optimizer is not None and not isinstance(optimizer, optax.GradientTransformation):
+    if optimizer is not None and not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
         raise TypeError(f"optimizer must be an optax optimiser, such as optax.adam(0.1), got {optimizer!r}.")
     if operator.index(max_steps) < 1 or not (rtol is None or 0 <= rtol < 1):
         raise ValueError(f"max_steps must be at least 1 and rtol in [0, 1), got {max_steps} and {rtol}.")
     params = as_data(params, True)
-    problem = _Problem(_traced(loss, params, as_data(args, False)), params, optimizer, max_steps, rtol)
+    packing, function = packing_of(params), _traced(loss, params, as_data(args, False))
+    patience = None if optimizer is None else _PATIENCE
+    if optimizer is None and packing.size > MOST_SURVEYED:
+        optimizer, patience = _lbfgs(), _PATIENCE_OF_LBFGS
+    search = Search(function.program.jaxpr.outvars[0].aval.dtype, operator.index(max_steps), float(rtol or 0), patience)
 
-    state = _advance(problem, _start(problem), jnp.int32(1))
-    if is_traced(state):
-        state = _advance(problem, state, jnp.int32(max_steps + 1))
+    learned, settings = eqx.partition(params, eqx.is_inexact_array)
+    task = Task(function, learned, optimizer, search)
+    if la.tracing():
+        result = _result(packing, function, learned, in_one_loop(lax.stop_gradient(task)))
     else:
-        state = _advance_with_bar(problem, state, progress)
-    result = _result(problem, state)
+        result = _result(packing, None, learned, from_the_host(task, progress))
+    result = replace(result, params=eqx.combine(result.params, settings))
     if not is_traced(result.converged):
         try:
             result._check(False)
@@ -151,49 +122,12 @@ def _traced(loss: Callable[..., Any], params: PyTree, args: tuple) -> Function:
     return function
 
 
-class _Problem(eqx.Module):
-    loss: Function
-    params: PyTree
-    optimizer: Any
-    max_steps: int
-    rtol: float | None
-
-    def search(self) -> Search:
-        """The search itself is never differentiated, so it gets a loss that closes over no tangents."""
-        return Search(lax.stop_gradient(self.loss), Coordinates(self.params), self.optimizer, self.max_steps, self.rtol)
-
-
-@eqx.filter_jit
-def _start(problem: _Problem) -> State:
-    return problem.search().start()
-
-
-@eqx.filter_jit
-def _advance(problem: _Problem, state: State, until: Array) -> State:
-    return lax.stop_gradient(problem.search().advance(lax.stop_gradient(state), until))
-
-
-def _advance_with_bar(problem: _Problem, state: State, progress: bool) -> State:
-    steps = 8
-    with tqdm(desc="fit", unit=" steps", delay=_SECONDS_BEFORE_BAR, disable=not progress, leave=False) as bar:
-        while int(state.status) == Status.RUNNING:
-            began = time.perf_counter()
-            state = _advance(problem, state, jnp.int32(min(int(state.steps) + steps, problem.max_steps + 1)))
-            bar.set_postfix(loss=float(state.best.value), refresh=False)
-            bar.update(int(state.steps) - bar.n)
-            steps = 2 * steps if time.perf_counter() - began < _SECONDS_PER_UPDATE else max(steps // 2, 1)
-    return state
-
-
-@eqx.filter_jit
-def _result(problem: _Problem, state: State) -> FitResult:
-    coordinates, converged = Coordinates(problem.params), state.status == Status.CONVERGED
-    held, (loss, bypass) = state.best.x, bypassed(problem.loss, (~converged).astype(state.scale.dtype))
-    x = la.held_where(~converged, implicit_minimum(lambda x: loss(jnp.where(state.active, x, held)), held, state.scale))
-
-    # A failed fit has no derivative. This zero makes any cotangent NaN, but for the zero of a dropped member.
-    def spoil(_: Any, b: Array) -> Array:
-        return jnp.where(converged | (b == 0), jnp.zeros_like(b), jnp.nan)
-
-    zero = lax.custom_linear_solve(lambda b: b, bypass, spoil, symmetric=True)
-    return FitResult(coordinates.params(x + zero), loss(x) + zero, converged, state.steps, state.status)
+@la.compiled(0)
+def _result(packing: Packing, loss: Function | None, learned: PyTree, ending: Ending) -> FitResult:
+    """Given the `loss`, the result can be differentiated."""
+    (x, value, curvature, steps, status), coordinates, zero = ending, Coordinates(learned), jnp.zeros_like(ending.value)
+    converged = status == int(Status.CONVERGED)
+    if loss is not None:
+        x, value, zero = differentiable(loss, x, value, curvature.scales, converged)
+    errors = Errors.of(coordinates, ending.x, curvature, zero) if packing.size <= MOST_SURVEYED else None
+    return FitResult(coordinates.params(x), value, converged, steps, status, errors, packing)

@@ -1,6 +1,8 @@
 """Constrained parameters, and the map between a user's pytree and one unconstrained vector."""
 
-from typing import Any
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -119,31 +121,103 @@ def _is_constrained(node: Any) -> bool:
     return isinstance(node, Constrained)
 
 
+class Packing(NamedTuple):
+    """How the learned leaves of a pytree make one vector: in JAX's order, with a symmetric matrix's lower triangle."""
+
+    positions: tuple[int, ...]  # among all the leaves
+    shapes: tuple[tuple[int, ...], ...]
+    symmetric: tuple[bool, ...]
+
+    def _places(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """For each leaf, which entries are packed, and where in the vector every entry is found."""
+        start = 0
+        for shape, symmetric in zip(self.shapes, self.symmetric, strict=True):
+            kept = np.broadcast_to(np.tri(shape[-1], dtype=bool) if symmetric else True, shape)
+            places = start - 1 + np.cumsum(kept).reshape(shape)
+            yield kept, np.where(kept, places, places.mT) if symmetric else places
+            start += int(kept.sum())
+
+    @property
+    def size(self) -> int:
+        return sum(int(kept.sum()) for kept, _ in self._places())
+
+    def pack(self, leaves: list[Array]) -> Float[Array, " n"]:
+        return ravel_pytree(
+            [x if kept.all() else x[kept] for x, (kept, _) in zip(leaves, self._places(), strict=True)]
+        )[0]
+
+    def unpack(self, x: Float[Array, "*batch n"]) -> list[Array]:
+        def leaf(kept: np.ndarray, places: np.ndarray) -> Array:
+            if kept.size and kept.all():
+                return x[..., places.min() : places.max() + 1].reshape(x.shape[:-1] + kept.shape)
+            return x[..., places]
+
+        return [leaf(*found) for found in self._places()]
+
+    def like(self, params: PyTree, x: Float[Array, "*batch n"]) -> PyTree:
+        """`params` with its learned leaves taken from `x`, each in its own dtype."""
+        leaves, structure = jax.tree.flatten(params, is_leaf=_is_constrained)
+        for i, leaf in zip(self.positions, self.unpack(x), strict=True):
+            leaves[i] = leaf.astype(_array_of(leaves[i]).dtype)
+        return structure.unflatten(leaves)
+
+    def names(self, params: PyTree) -> Iterator[str]:
+        paths = [
+            jax.tree_util.keystr(path, simple=True, separator=".") for path, _ in jax.tree.leaves_with_path(params)
+        ]
+        for i, (kept, _) in zip(self.positions, self._places(), strict=True):
+            name = (paths[i] if paths[i].isprintable() else repr(paths[i])) or "params"
+            yield from (name + (str(index) if index else "") for index in np.argwhere(kept).tolist())
+
+
+def _array_of(leaf: Any) -> Array:
+    return leaf.value if _is_constrained(leaf) else leaf
+
+
+def is_learned(node: Any) -> bool:
+    return _is_constrained(node) or eqx.is_inexact_array(node)
+
+
+def packing_of(params: PyTree) -> Packing:
+    learned = {i: x for i, x in enumerate(jax.tree.leaves(params, is_leaf=_is_constrained)) if is_learned(x)}
+    shapes = tuple(_array_of(x).shape for x in learned.values())
+    if not sum(map(math.prod, shapes)):
+        raise ValueError("params must hold at least one float array, number, Positive or PositiveDefinite.")
+    return Packing(tuple(learned), shapes, tuple(isinstance(x, PositiveDefinite) for x in learned.values()))
+
+
 class Coordinates:
-    """The trainable part of a pytree as one unconstrained vector."""
+    """The learned part of a pytree as one unconstrained vector."""
 
     def __init__(self, params: PyTree) -> None:
-        self._start, self._rest = eqx.partition(
-            params, lambda node: _is_constrained(node) or eqx.is_inexact_array(node), is_leaf=_is_constrained
-        )
-        self._start = lax.stop_gradient(self._start)
-        self.start, self.unravel = ravel_pytree(self._map(lambda p: jnp.zeros_like(p.value), jnp.asarray))
-        if not self.start.size:
-            raise ValueError("params must hold at least one float array, number, Positive or PositiveDefinite.")
-        self.unitless = ravel_pytree(self._map(lambda p: jnp.ones_like(p.value), jnp.zeros_like))[0] > 0
-        self.logarithmic = ravel_pytree(self._map(lambda p: p.logarithmic(), jnp.zeros_like))[0] > 0
+        learned, self._rest = eqx.partition(params, is_learned, is_leaf=_is_constrained)
+        self._learned = lax.stop_gradient(learned)
+        self._packing = packing_of(learned)
+        self.start = self._packed(lambda p: jnp.zeros_like(p.value), jnp.asarray)
+        self.unitless = self._packed(lambda p: jnp.ones_like(p.value), jnp.zeros_like) > 0
+        self.logarithmic = self._packed(lambda p: p.logarithmic(), jnp.zeros_like) > 0
 
-    def _map(self, constrained: Any, plain: Any) -> PyTree:
-        return jax.tree.map(
-            lambda p: constrained(p) if _is_constrained(p) else plain(p), self._start, is_leaf=_is_constrained
-        )
+    def _packed(self, constrained: Any, plain: Any) -> Array:
+        leaves = jax.tree.leaves(self._learned, is_leaf=_is_constrained)
+        return self._packing.pack([constrained(p) if _is_constrained(p) else plain(p) for p in leaves])
+
+    def unravel(self, x: Float[Array, " n"]) -> PyTree:
+        """The free coordinates, as a pytree like the learned part."""
+        return self._packing.like(self._learned, x)
+
+    def ravel(self, tree: PyTree) -> Float[Array, " n"]:
+        return self._packing.pack(jax.tree.leaves(tree))
+
+    def _constrained(self, x: Float[Array, " n"]) -> PyTree:
+        def leaf(p: Any, free: Array) -> Array:
+            return p.constrain(free) if _is_constrained(p) else free
+
+        return jax.tree.map(leaf, self._learned, self.unravel(x), is_leaf=_is_constrained)
+
+    def values(self, x: Float[Array, " n"]) -> Float[Array, " n"]:
+        """What the loss sees at `x`, as one vector."""
+        return self.ravel(self._constrained(x))
 
     def params(self, x: Float[Array, " n"]) -> PyTree:
         """The user's pytree at `x`, with plain arrays for the constrained leaves."""
-        trained = jax.tree.map(
-            lambda p, free: p.constrain(free) if _is_constrained(p) else free,
-            self._start,
-            self.unravel(x),
-            is_leaf=_is_constrained,
-        )
-        return eqx.combine(trained, self._rest)
+        return eqx.combine(self._constrained(x), self._rest)

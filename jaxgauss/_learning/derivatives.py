@@ -1,0 +1,70 @@
+"""The derivatives of a minimum in all that its loss sees. They are traced only if something asks for them."""
+
+from functools import partial
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.scipy.sparse.linalg import cg
+from jaxtyping import Array, Bool, Float
+
+from .. import _kernels as la
+from .._core import Function, bypassed, with_implicit_derivative
+
+Vector = Float[Array, " n"]
+
+
+class _Stationary(eqx.Module):
+    """The gradient is zero, over the parameters that have a scale."""
+
+    loss: Function
+    scales: Vector
+
+    def residual(self, x: Vector) -> Vector:
+        return jnp.where(self.scales > 0, jax.grad(self.loss)(x), 0)
+
+    def solve(self, x: Vector, b: Vector) -> Vector:
+        """H⁻¹b by conjugate gradients, in the units `scales`. It is NaN where they fail."""
+        tolerance, scales = float(jnp.finfo(x.dtype).eps) ** 0.5, self.scales
+
+        def hessian(v: Vector) -> Vector:
+            return scales * jax.jvp(self.residual, (x,), (scales * v,))[1]
+
+        def checked(hessian: partial, b: Vector) -> Vector:
+            size = jnp.maximum(jnp.abs(b).max(), jnp.finfo(x.dtype).tiny)
+            v, _ = cg(hessian, b / size, tol=tolerance**1.75, maxiter=10 * len(x) + 100)
+            solved = jnp.abs(hessian(v) - b / size).max() <= 10 * tolerance
+            return jnp.where(b.any(), jnp.where(solved, v * size, jnp.nan), 0)
+
+        return scales * lax.custom_linear_solve(hessian, scales * b, checked, symmetric=True)
+
+
+@jax.custom_jvp
+def _value_at(loss: Function, x: Vector, value: Array) -> Array:
+    return value
+
+
+@partial(_value_at.defjvp, symbolic_zeros=True)
+def _value_at_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    """At a minimum the loss does not change with x, to first order."""
+    return _value_at(*primals), la.jvp_of_moving(lambda loss: loss(primals[1]), primals[:1], tangents[:1])[1]
+
+
+def _unless(differentiable: Array | bool, bypass: Array) -> Array:
+    """A zero that makes any cotangent NaN, but for the zero of a member that was dropped."""
+
+    def spoil(_: object, b: Array) -> Array:
+        return jnp.where(differentiable | (b == 0), jnp.zeros_like(b), jnp.nan)
+
+    return lax.custom_linear_solve(lambda b: b, bypass, spoil, symmetric=True)
+
+
+def differentiable(
+    loss: Function, x: Vector, value: Array, scales: Vector, converged: Bool[Array, ""]
+) -> tuple[Vector, Array, Array]:
+    """The minimum and its value with their derivatives, which a failed fit has not; and a zero that has none."""
+    loss, bypass = bypassed(loss, (~converged).astype(x.dtype))
+    x = la.held_where(~converged, with_implicit_derivative(_Stationary(loss, scales), x))
+    zero = _unless(converged, bypass)
+    return x + zero, _value_at(loss, x, value) + zero, _unless(False, bypass)

@@ -1,0 +1,39 @@
+"""Arithmetic that is written once, and runs on NumPy's arrays as well as on JAX's.
+
+An eager search then compiles nothing but its loss, and a traced one is a loop in the user's program.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+
+def namespace(x: Any) -> Any:
+    """`numpy` or `jax.numpy`."""
+    return x.__array_namespace__()
+
+
+def when[T](condition: Any, f: Callable[[T], T], state: T) -> T:
+    """`f(state)` if the condition holds, and otherwise `state`."""
+    if not isinstance(condition, jax.Array):
+        return f(state) if condition else state
+
+    def in_same_dtypes(state: T) -> T:
+        return jax.tree.map(lambda new, old: jnp.asarray(new).astype(old.dtype), f(state), state)
+
+    return lax.cond(condition, in_same_dtypes, lambda state: state, jax.tree.map(jnp.asarray, state))
+
+
+def choose[T](condition: Any, a: T, b: T) -> T:
+    return when(condition, lambda _: a, b)
+
+
+def with_row(rows: Any, index: Any, row: Any) -> Any:
+    """`rows` with one replaced. NumPy's are changed in place."""
+    if isinstance(rows, jax.Array):
+        return rows.at[index].set(jnp.asarray(row).astype(rows.dtype))
+    rows[index] = row
+    return rows

@@ -1,0 +1,239 @@
+"""The curvature of a loss, from central differences of its gradient.
+
+Each probe's length adapts until the loss curves along it by a set share of its own size, so no scale is assumed. The
+first pass probes the parameters one by one. If the Hessian that it finds is too ill-conditioned for the accuracy of
+the differences, the next pass probes along its eigenvectors, where it is close to the identity.
+
+A probe along which the loss is not quadratic is kept apart from the others. It grows until the loss visibly changes,
+which finds the way off a saddle, and back up for a logarithm that has sunk to where the loss is level.
+"""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from .. import _kernels as la
+from .either import choose, namespace, when, with_row
+
+MOST_SURVEYED = 500  # parameters; beyond that, two probes along the gradient only judge convergence
+_PASSES = 3
+_TRIES = 30  # lengths of one probe
+_LEAST_ULPS = 64  # of a probe's length
+_CROOKED = 0.3  # how far from linear the gradient may be along a probe, relatively
+_LONGEST_LOG = 60
+LOG_STRIDE = 3  # the most that a step may change a coordinate that has no units
+
+
+class Point(NamedTuple):
+    x: Any
+    value: Any
+    gradient: Any
+
+
+class Space(NamedTuple):
+    """What is known of each parameter."""
+
+    start: Any
+    unitless: Any
+    logarithmic: Any  # a logarithm, whose optimum may be minus infinity
+    free: Any  # false if the user's optimiser holds it fixed
+
+
+class Curvature(NamedTuple):
+    """The inverse Hessian is modesᵀ modes, if all are determined."""
+
+    modes: Any  # (k, n)
+    determined: Any  # (k,): whether the loss is clearly a rising quadratic along a mode
+    sinking: Any  # (k,): whether it falls as a logarithm does, with no end in sight
+    scales: Any  # (n,): each parameter's deviation with the others held, or zero if the loss ignores it
+    bound: Any  # (n,): the logarithms whose optimum is minus infinity
+
+
+class Survey(NamedTuple):
+    probes: Any  # (k, n)
+    changes: Any  # (k, n): half the difference of the gradients at a probe's two ends
+    bends: Any  # (k, n): their mean, less the gradient at the centre
+    quadratic: Any  # (k,)
+    lengths: Any  # (n,): of the first pass's probes
+    energy: Any  # the curvature that a probe should have
+    ahead: Point  # the end of this probe that was evaluated first
+    row: Any
+    behind: Any  # whether the other end is being evaluated
+    tries: Any
+    shrunk: Any
+    passes: Any
+    blocked: Any  # whether the loss still falls where it stops being finite
+    undefined: Any  # whether this probe has met such a place
+    done: Any
+    found: Curvature
+
+
+class Surveyor:
+    """The rules of a survey about one point, for parameters in `dtype`. Its arithmetic is in the working precision."""
+
+    def __init__(self, space: Space, here: Point, dtype: np.dtype) -> None:
+        self.space, self.here, self.dtype, self.xp = space, here, dtype, namespace(here.x)
+        self.eps = float(jnp.finfo(dtype).eps)
+        self.share = max(self.eps, 1e-10)  # a finer one would trust the gradient of an inner iteration too far
+        self.least_eigenvalue = max(100 * self.eps / self.share**0.5, 1e-4)
+        self.whole = len(here.x) <= MOST_SURVEYED
+
+    @property
+    def reach(self) -> Any:
+        """A length for each parameter where nothing suggests one."""
+        return self.xp.where(self.space.unitless | (self.here.x == 0), 1, abs(self.here.x))
+
+    @property
+    def size(self) -> Any:
+        """What a parameter's spacing is relative to. The start stands in where the optimum is zero."""
+        return abs(self.here.x) + self.xp.where(self.space.unitless, 1, self.eps * abs(self.space.start))
+
+    def blank(self) -> Survey:
+        xp, (x, value, _) = self.xp, self.here
+        rows = len(x) if self.whole else 2
+        none, count, no = xp.zeros(rows, bool), xp.zeros((), np.int32), xp.zeros((), bool)
+        modes, *tables = (xp.zeros((rows, len(x)), x.dtype) for _ in range(4))
+        found = Curvature(modes, none, none, 0 * x, xp.zeros(len(x), bool))
+        lengths = self.share**0.5 * self.reach
+        return Survey(*tables, none, lengths, value, self.here, count, no, count, no, count, no, no, no, found)
+
+    def magnitude(self, found: Curvature) -> Any:
+        """The size of the terms behind the loss, whose own value may be near zero by chance."""
+        counted = self.space.unitless & (found.scales > 0) & self.whole
+        return abs(self.here.value) + (counted / self.xp.where(counted, found.scales, 1) ** 2).sum()
+
+    def begin(self, last: Survey) -> Survey:
+        xp, gradient = self.xp, self.here.gradient * self.space.free
+        if self.whole:
+            probes = xp.diag(last.lengths)
+        else:
+            probes = xp.stack([gradient, gradient * self.reach**2])
+            probes = self.share**0.5 * _over(probes, abs(probes / self.reach).max(1, keepdims=True))
+        energy = self.share * self.magnitude(last.found)
+        return self._first_try(self.blank()._replace(probes=probes, energy=energy, found=last.found))
+
+    def _first_try(self, s: Survey) -> Survey:
+        no = self.xp.zeros((), bool)
+        return self._stretched(s._replace(tries=0 * s.tries, shrunk=no, undefined=no), 1)
+
+    def _stretched(self, s: Survey, factor: Any) -> Survey:
+        """The probe points up its logarithms, and is rounded so that the parameters' dtype holds both its ends."""
+        xp, x, probe = self.xp, self.here.x, s.probes[s.row]
+        logs = probe * self.space.logarithmic
+        probe = probe * xp.maximum(factor, self._shortest(probe)) * xp.where(logs.max() < -logs.min(), -1, 1)
+        probe = xp.sign(probe) * (self.rounded(abs(x) + abs(probe)) - abs(x))
+        return s._replace(probes=with_row(s.probes, s.row, probe), behind=xp.zeros((), bool))
+
+    def rounded(self, x: Any) -> Any:
+        return x.astype(self.dtype).astype(x.dtype) if self.xp is np else la.rounded(x, self.dtype).astype(x.dtype)
+
+    def _shortest(self, probe: Any) -> Any:
+        """The least factor on a probe that the floats can resolve."""
+        size = self.xp.where(self.size > 0, self.size, self.eps)
+        return _over(_LEAST_ULPS * self.eps, abs(probe / size).max())
+
+    def _back(self, probe: Any) -> Any:
+        """The share of a probe that is taken backwards. Far down a logarithm, the loss may well be refused."""
+        return 1 / self.xp.maximum(2 * (probe * self.space.logarithmic).max(), 1)
+
+    def trial(self, s: Survey) -> Any:
+        probe = s.probes[s.row] * self.space.free
+        return self.here.x + self.xp.where(s.behind, -self._back(probe), 1) * probe
+
+    def turn(self, s: Survey, new: Point) -> Survey:
+        """Take in the loss at `trial`."""
+        judged = when(s.behind, lambda s: self._judged(s, new), s)
+        return choose(s.behind, judged, s._replace(ahead=new, behind=~s.behind))
+
+    def _judged(self, s: Survey, behind: Point) -> Survey:
+        xp, here, ahead, probe = self.xp, self.here, s.ahead, s.probes[s.row] * self.space.free
+        finite, back = is_finite(ahead) & is_finite(behind), self._back(probe)
+        change = xp.where(finite, (ahead.gradient - behind.gradient) / (1 + back), 0)
+        bend = xp.where(finite, ahead.gradient - here.gradient - change, 0)
+        energy, slope = probe @ change, probe @ here.gradient
+        quadratic = (abs(probe @ bend) < _CROOKED * abs(energy)) & (back == 1)
+        rising = quadratic & (energy > 0)
+
+        visible = abs(ahead.value + behind.value - 2 * here.value) > 1e3 * s.energy
+        visible |= abs(slope) * self.share > 0.1 * s.energy
+        limits = xp.where(s.passes == 0, self.reach / self.eps, s.lengths * self.eps**-0.75)
+        room = _over(1, abs(probe / xp.where(self.space.unitless, _LONGEST_LOG, limits)).max())
+        short = xp.where(rising, energy < s.energy / 30, ~visible) & finite & ~s.shrunk & (room > 1.5)
+        long = (~finite | (abs(energy) > xp.where(rising, 30, 1e5) * s.energy)) & (self._shortest(probe) < 0.7)
+        fitting = xp.sqrt(_over(s.energy, abs(energy)))
+        up = xp.minimum(xp.where(rising, xp.minimum(fitting, 1e3), 10), room)
+        up = xp.minimum(up, 1 + 2.5 / xp.maximum(abs(probe * self.space.unitless).max(), 1e-3))
+        down = xp.where(rising, xp.maximum(fitting, 1e-3), xp.where(finite, xp.clip(10 * fitting**0.5, 0.01, 0.3), 0.1))
+
+        again = (short | long) & (s.tries < _TRIES) & probe.any()
+        s = s._replace(tries=s.tries + 1, shrunk=s.shrunk | long, undefined=s.undefined | ~finite)
+
+        def record(s: Survey) -> Survey:
+            s = s._replace(
+                changes=with_row(s.changes, s.row, change),
+                bends=with_row(s.bends, s.row, bend),
+                quadratic=xp.where(xp.arange(len(s.probes)) == s.row, quadratic, s.quadratic),
+                blocked=s.blocked | (s.undefined & ~rising & (abs(slope) > 2 * abs(energy))),
+                row=(s.row + 1) % len(s.probes),
+            )
+            s = when(s.row == 0, self._decomposed, s)
+            return self._first_try(s)
+
+        return when(~again, record, when(again, lambda s: self._stretched(s, xp.where(long, down, up)), s))
+
+    def _decomposed(self, s: Survey) -> Survey:
+        """The curvature from a whole pass, and the probes of the next."""
+        xp, rows, probes = self.xp, len(s.probes), s.probes * self.space.free
+        hessian, slopes = probes @ s.changes.T, probes @ self.here.gradient
+        energies, logs = xp.diagonal(hessian), (probes * self.space.logarithmic).max(1)
+        seen, roots = s.quadratic & (energies != 0), xp.sqrt(abs(energies))
+        # Along a level valley that bends, the gradient across it is even in the step.
+        across = _over(abs(probes @ s.bends.T) * seen[:, None], roots[:, None]).max(0)
+        sinking = seen & (logs > 0) & (slopes * logs > 0.25 * abs(energies))
+        coupled = seen & (across < _CROOKED * roots) & ~sinking
+        strides = xp.maximum(abs(probes * self.space.unitless).max(1) / LOG_STRIDE, 0.25 * ~seen)
+        units = xp.sqrt(xp.maximum(abs(energies), abs(slopes) * strides))
+        # At a saddle such as xy, the loss is level along a probe whose end still changes the gradient.
+        crossed = _over(abs(hessian), xp.where(units > 0, units, xp.sqrt(abs(hessian)).T).T).max(0)
+        coupled, units = coupled | ((units == 0) & (crossed > 0)), xp.where(units > 0, units, crossed)
+
+        # What is apart gets an eigenvalue of its own, above the others, so that no eigenvector mixes it in.
+        apart = xp.diag(xp.where(coupled, 0, 4 * rows + xp.arange(rows)))
+        scaled = _over(0.5 * (hessian + hessian.T), units[:, None] * units) * (coupled[:, None] & coupled)
+        values, vectors = xp.linalg.eigh(xp.clip(xp.nan_to_num(scaled), -2, 2) + apart)
+        weights = abs(vectors).T
+        together, alive = weights @ coupled > 0.5, weights @ (units > 0) > 0.5
+        values = xp.where(together, values, 1)
+        modes = vectors.T @ (s.probes / xp.where(units > 0, units, 1)[:, None])
+        modes = modes / xp.sqrt(xp.maximum(abs(values), 0.1 * self.least_eigenvalue))[:, None]
+        determined = together & (values > self.least_eigenvalue)
+
+        found = s.found._replace(modes=modes, determined=determined, sinking=weights @ sinking > 0.5)
+        if self.whole:
+            lengths, rises = abs(xp.diagonal(s.probes)), energies > s.energy / 30
+            bound = self.space.logarithmic & (sinking | (~coupled & rises))
+            first = found._replace(scales=_over(lengths, roots), bound=bound), lengths
+        else:
+            first = found._replace(scales=self.reach * self.space.free), s.lengths
+        found, lengths = choose(s.passes == 0, first, (found, s.lengths))
+        energy = xp.maximum(s.energy, (energies * coupled * (s.passes == 0)).max())
+        return s._replace(
+            probes=modes * xp.where(together, xp.sqrt(energy), xp.where(alive, weights @ units, 1))[:, None],
+            energy=energy,
+            lengths=lengths,
+            passes=s.passes + 1,
+            done=(determined | ~together).all() | (s.passes + 1 == _PASSES) | (not self.whole),
+            found=found,
+        )
+
+
+def is_finite(point: Point) -> Any:
+    xp = namespace(point.x)
+    return xp.isfinite(point.value) & xp.isfinite(point.gradient).all() & xp.isfinite(point.x).all()
+
+
+def _over(a: Any, b: Any) -> Any:
+    """a / b, and zero where b is."""
+    xp = namespace(b)
+    return xp.where(b > 0, a / xp.where(b > 0, b, 1), 0)
