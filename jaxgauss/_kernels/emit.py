@@ -19,7 +19,7 @@ from jaxtyping import Array
 from . import one_kernel
 from .entries import MOST_ENTRIES, Entry, Graph, NotSmall
 from .primitive import on_its_own
-from .tiles import in_tiles
+from .tiles import FEWEST_LANES, in_tiles
 
 Shape = tuple[int, ...]
 
@@ -63,17 +63,18 @@ def written_out(
     cpu: bool,
     tiles: bool,
     as_arrays: Callable[..., list[Array]],
+    looped: bool,
 ) -> list[Array]:
     """One member's program on a whole batch. What is too large to write out goes to `as_arrays(*operands)`.
 
     A program with shortcuts is written twice. If they save enough, it first runs as if all of them held, and runs again
-    the general way only if one did not.
+    the general way only if one did not. `looped` is as for `evaluate`.
     """
 
     def run(written: Written | None, operands: Sequence[Array] = operands) -> list[Array]:
         if written is None:
             return as_arrays(*operands)
-        return _in_slabs(written, operands, batches) if tiles else _run(written, operands, cpu)
+        return _in_slabs(written, operands, batches, looped) if tiles else _run(written, operands, cpu, looped and cpu)
 
     def fusable(shortcuts: bool) -> tuple[Written | None, bool]:
         written, hopeful = write(program, tuple(batches), shortcuts)
@@ -138,18 +139,18 @@ def write(program: Any, batches: tuple[Shape, ...], shortcuts: bool) -> tuple[Wr
     return Written(results, entries, batch), graph.assumed is not None
 
 
-def _in_slabs(written: Written, operands: Sequence[Array], batches: Sequence[Shape]) -> list[Array]:
+def _in_slabs(written: Written, operands: Sequence[Array], batches: Sequence[Shape], looped: bool) -> list[Array]:
     """On one CPU, a kernel writes a slot for each input. If most are not results, it does so in a cache-sized slab."""
     inputs = len(written.inputs)
     outputs, batch = len({entry for result in written.results for entry in result.flat}), written.batch
     rows = max(_SLAB_ENTRIES // (inputs * math.prod(batch[1:])), 1)
     if not batch or inputs * math.prod(batch) < _MOST_SCRATCH or 3 * outputs > inputs or not _costly(written.entries):
-        return _run(written, operands, True)
+        return _run(written, operands, True, looped)
     sliced = [i for i, own in enumerate(batches) if len(own) == len(batch) and own[0] > 1]
 
     def slab(*parts: Array) -> list[Array]:
         given = dict(zip(sliced, parts, strict=True))
-        return _run(written, [given.get(i, x) for i, x in enumerate(operands)], True, rows)
+        return _run(written, [given.get(i, x) for i, x in enumerate(operands)], True, rows=rows)
 
     return in_tiles(slab, rows, *(operands[i] for i in sliced))
 
@@ -166,13 +167,16 @@ def _ancestors(entries: Iterable[Entry], wanted: Iterable[Entry]) -> list[Entry]
     return [entry for entry in entries if entry in needed]
 
 
-def _run(written: Written, operands: Sequence[Array], cpu: bool, rows: int | None = None) -> list[Array]:
+def _run(
+    written: Written, operands: Sequence[Array], cpu: bool, looped: bool = False, rows: int | None = None
+) -> list[Array]:
     """The operands may be a slab of the batch, with only so many `rows` along its first axis."""
 
     def cut(shape: Shape) -> Shape:
         return shape if rows is None else (min(shape[0], rows), *shape[1:])
 
-    values = evaluate(written, {x: column(operands[x.value[0]], x.value[1], cut(x.batch)) for x in written.inputs}, cpu)
+    inputs = {x: column(operands[x.value[0]], x.value[1], cut(x.batch)) for x in written.inputs}
+    values = evaluate(written, inputs, cpu, looped)
     return [assembled(result, values, cut(written.batch), cpu) for result in written.results]
 
 
@@ -255,7 +259,11 @@ def _run_piece(
 
     inputs = _inputs_of(group)
     shape = np.broadcast_shapes(*(values[x].shape for x in inputs))
-    costly = _costly(group) and math.prod(shape) >= _FEWEST_MEMBERS if cpu else len(group) > _ONE_KERNEL
+    costly = (
+        _costly(group) and math.prod(shape) >= (FEWEST_LANES if looped else _FEWEST_MEMBERS)
+        if cpu
+        else len(group) > _ONE_KERNEL
+    )
     if not (costly or looped and not cpu and len(group) > _LOOPED_KERNEL) or len(outputs) == 1:
         return _straight(group, inputs, outputs, [jnp.broadcast_to(values[x], shape) for x in inputs])
     # Each input costs the kernel a slot, so it repeats shared work if that takes fewer.

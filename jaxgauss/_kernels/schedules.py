@@ -68,7 +68,7 @@ def in_lanes(dim: int, entries: int, program: Program, *operands: Array) -> list
     return [x.reshape(batch + x.shape[1:]) for x in across_tiles(program, flat, own, entries)]
 
 
-def small_matrices(target: Target, program: Program, *operands: Array) -> list[Array]:
+def small_matrices(target: Target, program: Program, *operands: Array, looped: bool = False) -> list[Array]:
     """Written out entry by entry if it is small. Otherwise a CPU runs it in tiles, if members invert their own."""
     batches, otherwise = batches_of(program, operands), partial(mapped, program)
     own = [t.size for t, batch in zip(program.in_avals, batches, strict=True) if math.prod(batch) != 1]
@@ -80,4 +80,7 @@ def small_matrices(target: Target, program: Program, *operands: Array) -> list[A
     sizes = [t.size for t in (*program.in_avals, *program.out_avals)]
     if target.cpu and math.prod(np.broadcast_shapes(*batches)) < FEWEST_LANES and 5 * sizes.count(1) < sum(sizes):
         return otherwise(*operands)  # a few members compile sooner as arrays, unless they come entry by entry
-    return written_out(program, operands, batches, target.cpu, target.one_cpu, otherwise)
+    return written_out(program, operands, batches, target.cpu, target.one_cpu, otherwise, looped)
+
+
+small_matrices_in_a_loop = partial(small_matrices, looped=True)

@@ -26,7 +26,17 @@ from jaxtyping import Array
 
 from .precision import needs_x64, working_dtype, working_precision
 from .primitive import device_count, varying_alike
-from .schedules import Program, Schedule, Shape, Target, as_arrays, batches_of, mapped, small_matrices
+from .schedules import (
+    Program,
+    Schedule,
+    Shape,
+    Target,
+    as_arrays,
+    batches_of,
+    mapped,
+    small_matrices,
+    small_matrices_in_a_loop,
+)
 
 Choice = Callable[[Any], Any] | None
 
@@ -41,16 +51,20 @@ def wide[T](f: Callable[..., T], *args: Any) -> T:
     return call(f, args, [0] * len(jax.tree.leaves(args)), schedule=as_arrays)
 
 
-def memberwise[T](f: Callable[..., T], args: Sequence[Any], batches: Sequence[Shape], choice: Choice = None) -> T:
+def memberwise[T](
+    f: Callable[..., T], args: Sequence[Any], batches: Sequence[Shape], choice: Choice = None, looped: bool = False
+) -> T:
     """As `wide`, for an `f` of one member. The leaves of each argument start with its batch shape, and those broadcast.
 
     If the matrices are small, `f` is written out entry by entry. Work that members share is done once.
 
     `choice` picks out results that `f` was free to choose, and that rounding may lead it to choose differently when it
     is computed anew. Derivatives then come from `f(*args, choice(results))`, which must keep to them.
+
+    `looped` says that it is part of an iteration, beside which a kernel's fixed cost is small.
     """
     ranks = [len(batch) for arg, batch in zip(args, batches, strict=True) for _ in jax.tree.leaves(arg)]
-    return call(f, args, ranks, schedule=small_matrices, choice=choice)
+    return call(f, args, ranks, schedule=small_matrices_in_a_loop if looped else small_matrices, choice=choice)
 
 
 def held_where[T](condition: Array, tree: T) -> T:

@@ -89,6 +89,6 @@ def inside[F: Callable[..., Any]](f: F) -> F:
             return f(problem, *jax.tree.map(lambda x: x.astype(working) if eqx.is_inexact_array(x) else x, args))
 
         args = (problem.bare, *args)
-        return la.memberwise(widened, args, [()] * len(args)) if problem.small else la.wide(widened, *args)
+        return la.memberwise(widened, args, [()] * len(args), looped=True) if problem.small else la.wide(widened, *args)
 
     return cast(F, call)

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .either import choose, namespace, when
-from .survey import LOG_STRIDE, Point, Space, Survey, Surveyor, is_finite
+from .survey import Point, Space, Survey, Surveyor, is_finite
 
 _NOISE = 16  # ulps of the loss that a change must exceed to be more than rounding
 _FINEST = 1e-14  # relative change of the loss that is pursued
@@ -122,17 +122,28 @@ class Search:
         return s._replace(survey=self._surveyor(s).turn(s.survey, new), lowest=lowest)
 
     def _descending(self, s: State) -> State:
-        xp, steps = namespace(s.here.x), max(20, 10 * len(s.here.x))
-        s = s._replace(factor=s.survey.found.modes, quiet=0 * s.quiet, round_ends=s.steps + steps)
+        """A mode that may be flat is left out unless it promises a fair share, or rounding would drift far along it."""
+        xp, found, steps = namespace(s.here.x), s.survey.found, max(20, 10 * len(s.here.x))
+        promises = (found.modes @ s.here.gradient) ** 2
+        used = found.determined | found.sinking | (promises > 1e-3 * promises.sum() + self._share(s, _NOISE))
+        modes, surveyor = found.modes * used[:, None], self._surveyor(s)
+
+        # Levenberg's damping keeps a weak coordinate with no units from running off while a steep one is far from home.
+        damping, moves = abs(s.here.gradient * surveyor.reach * s.space.unitless).max(), surveyor.strides(modes)
+        values, vectors = xp.linalg.eigh(xp.nan_to_num(3 * damping * moves @ moves.T))
+        factor = vectors.T @ modes / xp.sqrt(1 + abs(values))[:, None]
+        s = s._replace(factor=factor, quiet=0 * s.quiet, round_ends=s.steps + steps)
         return self._in(s._replace(length=xp.ones_like(s.length)), int(Status.DESCENDING))
 
     def _aimed(self, s: State) -> State:
         """A Newton step is not trusted far in a logarithm, nor to gain more than the loss's whole size."""
         xp, surveyor, white = namespace(s.here.x), self._surveyor(s), s.factor @ s.here.gradient
         step, tiny = -white @ s.factor, xp.finfo(white.dtype).tiny
+        # A logarithm that has nothing left to give must not sink on, beyond the reach of a probe.
+        step *= ~(s.space.logarithmic & (step < -0.25) & (abs(s.here.gradient) < self._share(s, 0.01)))
         plausible = 2 * surveyor.magnitude(s.survey.found) / (white @ white + tiny)
         plausible = xp.maximum(plausible, 1 / (abs(step / surveyor.reach).max() + tiny))
-        length = xp.minimum(xp.minimum(s.length, plausible), LOG_STRIDE / (abs(step * s.space.unitless).max() + tiny))
+        length = xp.minimum(xp.minimum(s.length, plausible), 1 / (abs(surveyor.strides(step)).max() + tiny))
         return self._to(s._replace(length=length), s.here.x + length * step)
 
     def _stepped(self, s: State, new: Point) -> State:

@@ -17,12 +17,13 @@ from .. import _kernels as la
 from .either import choose, namespace, when, with_row
 
 MOST_SURVEYED = 500  # parameters; beyond that, two probes along the gradient only judge convergence
-_PASSES = 3
+_PASSES = 5
 _TRIES = 30  # lengths of one probe
 _LEAST_ULPS = 64  # of a probe's length
 _CROOKED = 0.3  # how far from linear the gradient may be along a probe, relatively
 _LONGEST_LOG = 60
-LOG_STRIDE = 3  # the most that a step may change a coordinate that has no units
+_MOST_NATS = 0.03  # of a probe that is lengthened for the sake of the standard errors
+_STRIDE = 3
 
 
 class Point(NamedTuple):
@@ -63,7 +64,7 @@ class Survey(NamedTuple):
     tries: Any
     shrunk: Any
     passes: Any
-    blocked: Any  # whether the loss still falls where it stops being finite
+    blocked: Any  # whether the loss still falls where it is not smooth, or not finite
     undefined: Any  # whether this probe has met such a place
     done: Any
     found: Curvature
@@ -76,13 +77,18 @@ class Surveyor:
         self.space, self.here, self.dtype, self.xp = space, here, dtype, namespace(here.x)
         self.eps = float(jnp.finfo(dtype).eps)
         self.share = max(self.eps, 1e-10)  # a finer one would trust the gradient of an inner iteration too far
-        self.least_eigenvalue = max(100 * self.eps / self.share**0.5, 1e-4)
+        self.least_eigenvalue = max(300 * self.eps / self.share**0.5, 1e-4)
         self.whole = len(here.x) <= MOST_SURVEYED
 
     @property
     def reach(self) -> Any:
         """A length for each parameter where nothing suggests one."""
-        return self.xp.where(self.space.unitless | (self.here.x == 0), 1, abs(self.here.x))
+        size = abs(self.here.x)
+        return self.xp.where(self.space.logarithmic | (size == 0) | (self.space.unitless & (size < 1)), 1, size)
+
+    def strides(self, moves: Any) -> Any:
+        """Moves as shares of the most that one step may change each coordinate that has no units."""
+        return moves * self.space.unitless / (_STRIDE * self.reach)
 
     @property
     def size(self) -> Any:
@@ -100,7 +106,7 @@ class Surveyor:
 
     def magnitude(self, found: Curvature) -> Any:
         """The size of the terms behind the loss, whose own value may be near zero by chance."""
-        counted = self.space.unitless & (found.scales > 0) & self.whole
+        counted = self.space.logarithmic & (found.scales > 0) & self.whole
         return abs(self.here.value) + (counted / self.xp.where(counted, found.scales, 1) ** 2).sum()
 
     def begin(self, last: Survey) -> Survey:
@@ -158,23 +164,28 @@ class Surveyor:
         visible = abs(ahead.value + behind.value - 2 * here.value) > 1e3 * s.energy
         visible |= abs(slope) * self.share > 0.1 * s.energy
         limits = xp.where(s.passes == 0, self.reach / self.eps, s.lengths * self.eps**-0.75)
-        room = _over(1, abs(probe / xp.where(self.space.unitless, _LONGEST_LOG, limits)).max())
+        room = _over(1, abs(probe / xp.where(self.space.logarithmic, _LONGEST_LOG, limits)).max())
         short = xp.where(rising, energy < s.energy / 30, ~visible) & finite & ~s.shrunk & (room > 1.5)
-        long = (~finite | (abs(energy) > xp.where(rising, 30, 1e5) * s.energy)) & (self._shortest(probe) < 0.7)
+        long = ~finite | (abs(energy) > xp.where(rising, 30, 1e6) * s.energy)
+        long |= ~quadratic & visible & (energy > 0) & (s.shrunk | (s.tries == 0))  # it may be quadratic nearer in
+        long &= self._shortest(probe) < 0.7
         fitting = xp.sqrt(_over(s.energy, abs(energy)))
         up = xp.minimum(xp.where(rising, xp.minimum(fitting, 1e3), 10), room)
-        up = xp.minimum(up, 1 + 2.5 / xp.maximum(abs(probe * self.space.unitless).max(), 1e-3))
         down = xp.where(rising, xp.maximum(fitting, 1e-3), xp.where(finite, xp.clip(10 * fitting**0.5, 0.01, 0.3), 0.1))
+        stride = 2.5 / xp.maximum(abs(probe * self.space.logarithmic).max(), 1e-3)  # a tenfold variance
+        up, down = xp.minimum(up, 1 + stride), xp.maximum(down, 1 - stride)
 
         again = (short | long) & (s.tries < _TRIES) & probe.any()
         s = s._replace(tries=s.tries + 1, shrunk=s.shrunk | long, undefined=s.undefined | ~finite)
+
+        steep = (s.passes == 0) & (abs(slope) > 1e3 * s.energy)
 
         def record(s: Survey) -> Survey:
             s = s._replace(
                 changes=with_row(s.changes, s.row, change),
                 bends=with_row(s.bends, s.row, bend),
                 quadratic=xp.where(xp.arange(len(s.probes)) == s.row, quadratic, s.quadratic),
-                blocked=s.blocked | (s.undefined & ~rising & (abs(slope) > 2 * abs(energy))),
+                blocked=s.blocked | (~rising & xp.where(s.undefined, abs(slope) > 2 * abs(energy), steep)),
                 row=(s.row + 1) % len(s.probes),
             )
             s = when(s.row == 0, self._decomposed, s)
@@ -192,7 +203,7 @@ class Surveyor:
         across = _over(abs(probes @ s.bends.T) * seen[:, None], roots[:, None]).max(0)
         sinking = seen & (logs > 0) & (slopes * logs > 0.25 * abs(energies))
         coupled = seen & (across < _CROOKED * roots) & ~sinking
-        strides = xp.maximum(abs(probes * self.space.unitless).max(1) / LOG_STRIDE, 0.25 * ~seen)
+        strides = xp.maximum(abs(self.strides(probes)).max(1), 0.25 * ~seen)
         units = xp.sqrt(xp.maximum(abs(energies), abs(slopes) * strides))
         # At a saddle such as xy, the loss is level along a probe whose end still changes the gradient.
         crossed = _over(abs(hessian), xp.where(units > 0, units, xp.sqrt(abs(hessian)).T).T).max(0)
@@ -200,14 +211,16 @@ class Surveyor:
 
         # What is apart gets an eigenvalue of its own, above the others, so that no eigenvector mixes it in.
         apart = xp.diag(xp.where(coupled, 0, 4 * rows + xp.arange(rows)))
-        scaled = _over(0.5 * (hessian + hessian.T), units[:, None] * units) * (coupled[:, None] & coupled)
-        values, vectors = xp.linalg.eigh(xp.clip(xp.nan_to_num(scaled), -2, 2) + apart)
+        scaled = xp.clip(xp.nan_to_num(_over(hessian, units[:, None] * units)), -2, 2) * (coupled[:, None] & coupled)
+        values, vectors = xp.linalg.eigh(0.5 * (scaled + scaled.T) + apart)
+        least = xp.where(s.passes == 0, self.least_eigenvalue, 0.25)  # a later pass expects the identity
         weights = abs(vectors).T
         together, alive = weights @ coupled > 0.5, weights @ (units > 0) > 0.5
         values = xp.where(together, values, 1)
         modes = vectors.T @ (s.probes / xp.where(units > 0, units, 1)[:, None])
-        modes = modes / xp.sqrt(xp.maximum(abs(values), 0.1 * self.least_eigenvalue))[:, None]
-        determined = together & (values > self.least_eigenvalue)
+        modes = modes / xp.sqrt(xp.maximum(abs(values), 0.1 * least))[:, None]
+        determined, flat = together & (values > least), together & (abs(values) <= least)
+        modes = when(s.passes > 0, lambda modes: _across(modes, flat, s.lengths), modes)
 
         found = s.found._replace(modes=modes, determined=determined, sinking=weights @ sinking > 0.5)
         if self.whole:
@@ -218,14 +231,27 @@ class Surveyor:
             first = found._replace(scales=self.reach * self.space.free), s.lengths
         found, lengths = choose(s.passes == 0, first, (found, s.lengths))
         energy = xp.maximum(s.energy, (energies * coupled * (s.passes == 0)).max())
+        # The differences are about as wrong as they are asymmetric. Longer probes drown that noise.
+        error = abs(scaled - scaled.T).max() / xp.sqrt(xp.maximum(abs(values).min(), 0.1 * least))
+        most = xp.minimum(1e3 * self.share * self.magnitude(s.found), _MOST_NATS)
+        noisy = (error > 0.015) & (energy < 0.5 * most)
+        energy = xp.where(noisy, xp.minimum(energy * (error / 0.005) ** 2, most), energy)
         return s._replace(
             probes=modes * xp.where(together, xp.sqrt(energy), xp.where(alive, weights @ units, 1))[:, None],
             energy=energy,
             lengths=lengths,
             passes=s.passes + 1,
-            done=(determined | ~together).all() | (s.passes + 1 == _PASSES) | (not self.whole),
+            done=((determined | ~together).all() & ~noisy) | (s.passes + 1 == _PASSES) | (not self.whole),
             found=found,
         )
+
+
+def _across(modes: Any, flat: Any, units: Any) -> Any:
+    """The other modes with no part along the `flat` ones. A long probe lends them such a part, as it costs nothing."""
+    xp = namespace(modes)
+    along = _over(modes / units, abs(modes / units).max(1, keepdims=True)) * flat[:, None]
+    gram = along @ along.T + xp.diag(xp.where(flat, len(flat) * xp.finfo(modes.dtype).eps, 1))
+    return modes - (xp.linalg.solve(gram, along @ (modes / units).T).T @ along) * units * ~flat[:, None]
 
 
 def is_finite(point: Point) -> Any:
