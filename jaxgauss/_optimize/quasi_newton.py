@@ -46,6 +46,7 @@ class State(NamedTuple):
     quiet: Any  # steps since the last gain
     patience: Any  # how many of those end a round
     round_ends: Any
+    idle: Any  # whether the last round gained nothing
     steps: Any
     status: Any
 
@@ -82,7 +83,9 @@ class Search:
         point, zero = Point(x, xp.zeros((), x.dtype), 0 * x), xp.zeros((), np.int32)
         survey, patience = Surveyor(space, point, self.dtype).blank(), zero + (self.patience or _QUIET_STEPS)
         points = x.astype(self.dtype), point, point, point
-        return State(space, *points, survey, survey.found.modes, point.value, zero, patience, zero, zero, zero)
+        return State(
+            space, *points, survey, survey.found.modes, point.value, zero, patience, zero, zero > 0, zero, zero
+        )
 
     def turn(self, s: State, value: Any, gradient: Any) -> State:
         """Take in the loss and its gradient at `s.trial`."""
@@ -192,6 +195,10 @@ class Search:
         step = white @ found.modes
         settled = abs(step) <= max(self.rtol, _NOISE * self.eps) ** 0.5 * self._surveyor(s).size
         promise = 0.5 * xp.minimum(white @ white, (abs(step * s.here.gradient) * ~settled).sum())
+
+        # A weak logarithm can move far for no gain. Then its curvature is measured once more, for the standard errors.
+        stale = (abs(s.here.x - s.origin.x) * (s.space.logarithmic & ~found.bound) > 0.01).any()
+        s, idle = s._replace(idle=idle), idle & (s.idle | ~stale | (s.steps >= self.max_steps))
 
         going = Status.WALKING if self.patience else Status.SURVEYING
         status = xp.where(s.steps >= self.max_steps, int(Status.STEP_LIMIT), int(going))

@@ -21,7 +21,7 @@ _PASSES = 5
 _TRIES = 30  # lengths of one probe
 _LEAST_ULPS = 64  # of a probe's length
 _CROOKED = 0.3  # how far from linear the gradient may be along a probe, relatively
-_LONGEST_LOG = 60
+_STRAIGHT_LOG, _LONGEST_LOG = 0.07, 60
 _MOST_NATS = 0.03  # of a probe that is lengthened for the sake of the standard errors
 _STRIDE = 3
 
@@ -107,7 +107,8 @@ class Surveyor:
     def magnitude(self, found: Curvature) -> Any:
         """The size of the terms behind the loss, whose own value may be near zero by chance."""
         counted = self.space.logarithmic & (found.scales > 0) & self.whole
-        return abs(self.here.value) + (counted / self.xp.where(counted, found.scales, 1) ** 2).sum()
+        curvature = (counted / self.xp.where(counted, found.scales, 1) ** 2).sum()
+        return abs(self.here.value) + self.xp.minimum(curvature, 100 * abs(self.here.value))
 
     def begin(self, last: Survey) -> Survey:
         xp, gradient = self.xp, self.here.gradient * self.space.free
@@ -121,7 +122,13 @@ class Surveyor:
 
     def _first_try(self, s: Survey) -> Survey:
         no = self.xp.zeros((), bool)
-        return self._stretched(s._replace(tries=0 * s.tries, shrunk=no, undefined=no), 1)
+        return self._stretched(
+            s._replace(tries=0 * s.tries, shrunk=no, undefined=no), self._within_logs(s.probes[s.row], 1)
+        )
+
+    def _within_logs(self, probe: Any, factor: Any) -> Any:
+        """The factor on a probe, cut to where a logarithm still acts as a straight line."""
+        return factor / self.xp.maximum(1, factor * abs(probe * self.space.logarithmic).max() / _STRAIGHT_LOG)
 
     def _stretched(self, s: Survey, factor: Any) -> Survey:
         """The probe points up its logarithms, and is rounded so that the parameters' dtype holds both its ends."""
@@ -163,17 +170,21 @@ class Surveyor:
 
         visible = abs(ahead.value + behind.value - 2 * here.value) > 1e3 * s.energy
         visible |= abs(slope) * self.share > 0.1 * s.energy
+        logs = abs(probe * self.space.logarithmic).max()
+        stride = 2.5 / xp.maximum(logs, 1e-3)  # by which a variance changes about tenfold
         limits = xp.where(s.passes == 0, self.reach / self.eps, s.lengths * self.eps**-0.75)
         room = _over(1, abs(probe / xp.where(self.space.logarithmic, _LONGEST_LOG, limits)).max())
-        short = xp.where(rising, energy < s.energy / 30, ~visible) & finite & ~s.shrunk & (room > 1.5)
+        fitting = xp.sqrt(_over(s.energy, abs(energy)))
+        up = xp.where(rising & (fitting < 100), self._within_logs(probe, fitting), xp.where(rising, 100, 10))
+        up = xp.minimum(
+            xp.minimum(up, room), xp.where(logs > 0.9 * _STRAIGHT_LOG, 1 + stride, self._within_logs(probe, up))
+        )
+        short = xp.where(rising, fitting > 5, ~visible) & finite & ~s.shrunk & (up > 1.03)
         long = ~finite | (abs(energy) > xp.where(rising, 30, 1e6) * s.energy)
         long |= ~quadratic & visible & (energy > 0) & (s.shrunk | (s.tries == 0))  # it may be quadratic nearer in
         long &= self._shortest(probe) < 0.7
-        fitting = xp.sqrt(_over(s.energy, abs(energy)))
-        up = xp.minimum(xp.where(rising, xp.minimum(fitting, 1e3), 10), room)
         down = xp.where(rising, xp.maximum(fitting, 1e-3), xp.where(finite, xp.clip(10 * fitting**0.5, 0.01, 0.3), 0.1))
-        stride = 2.5 / xp.maximum(abs(probe * self.space.logarithmic).max(), 1e-3)  # a tenfold variance
-        up, down = xp.minimum(up, 1 + stride), xp.maximum(down, 1 - stride)
+        down = xp.maximum(down, 1 - stride)
 
         again = (short | long) & (s.tries < _TRIES) & probe.any()
         s = s._replace(tries=s.tries + 1, shrunk=s.shrunk | long, undefined=s.undefined | ~finite)
@@ -225,7 +236,7 @@ class Surveyor:
         found = s.found._replace(modes=modes, determined=determined, sinking=weights @ sinking > 0.5)
         if self.whole:
             lengths, rises = abs(xp.diagonal(s.probes)), energies > s.energy / 30
-            bound = self.space.logarithmic & (sinking | (~coupled & rises))
+            bound = self.space.logarithmic & (sinking | (rises & (logs > 0.5)))
             first = found._replace(scales=_over(lengths, roots), bound=bound), lengths
         else:
             first = found._replace(scales=self.reach * self.space.free), s.lengths
