@@ -97,7 +97,8 @@ def remembered[T](result: Any, key: Any, compute: Callable[[], T]) -> T:
     """An answer that a result computes when it is first asked. It may be traced, so it is kept only for that trace."""
     if la.tracing() and not is_traced(result):  # it will outlive the trace
         return compute()
-    known, trace = vars(result).setdefault("_known", {}), get_opaque_trace_state()
+    known, trace = getattr(result, "_known", {}), get_opaque_trace_state()
+    object.__setattr__(result, "_known", known)
     if key not in known or known[key][0] != trace:
         known[key] = trace, compute()
     return known[key][1]
@@ -105,6 +106,8 @@ def remembered[T](result: Any, key: Any, compute: Callable[[], T]) -> T:
 
 class Checkable(eqx.Module):
     """A belief, model or result that `check` can examine."""
+
+    __slots__ = ("_known",)  # for `remembered`; one more entry in its __dict__ would change its tree structure
 
     if not TYPE_CHECKING:
 
@@ -136,7 +139,7 @@ class Checkable(eqx.Module):
                 _Whole(np.asarray(x)) if isinstance(x, jax.Array) and not is_traced(x) and x.dtype == np.float64 else x
             )
 
-        return _map_own(pack, {name: value for name, value in vars(self).items() if name != "_known"})
+        return _map_own(pack, vars(self))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(_map_own(lambda x: la.on_device(x.array) if isinstance(x, _Whole) else x, state))

@@ -38,24 +38,24 @@ def fit(
     rtol: float | None = None,
     progress: bool = True,
 ) -> FitResult:
-    """Minimise the scalar `loss(params, *args)`, by L-BFGS or by any optax `optimizer`.
+    """Minimise the scalar `loss(params, *args)`, by a quasi-Newton search or by any optax `optimizer`.
 
     `params` is any pytree. Its numbers and arrays are learned, and so are the float arrays of equinox modules
-    in it; `Positive` and `PositiveDefinite` leaves stay so, and reach the loss as plain arrays. The loss must
-    be deterministic and twice differentiable by JAX. A trial step that gives NaN is shortened.
+    in it; `Positive` and `PositiveDefinite` leaves stay so, and reach the loss as plain arrays. The loss needs
+    only what `jax.grad` does, and is compiled once. A trial step that gives NaN is shortened.
 
     The search stops when the loss no longer falls by `rtol` of itself, which defaults to its rounding; no
     scale of the loss or of the parameters is assumed. The result has the best `.params`, their `.loss`,
-    `.converged` and `.steps`. An eager call warns if it has not converged, and shows a progress bar after
-    two seconds. Derivatives of the result follow from the implicit function theorem, and are NaN if it has
-    not converged.
+    `.converged` and `.steps`, and for minus a log-likelihood `.std`, `.belief` and `.summary()`. An eager call
+    warns if it has not converged, and shows a progress bar after two seconds. Derivatives of the result follow
+    from the implicit function theorem, and are NaN if it has not converged.
 
     >>> z = jnp.array([[1.0, 2.0], [4.0, 7.0]])[..., None]  # two items, each read twice
     >>> def loss(var):
     ...     return -jg.fuse(jg.measurement(z, var=var), axis=1).log_evidence.sum()
     >>> result = jg.fit(loss, jg.Positive(1.0))
-    >>> bool(result.converged), round(float(result.params), 3)
-    (True, 2.5)
+    >>> bool(result.converged), round(float(result.params), 3), round(float(result.std), 2)
+    (True, 2.5, 2.5)
     """
     if not callable(loss):
         raise TypeError(f"loss must be a function of (params, *args), got {type(loss).__name__}.")

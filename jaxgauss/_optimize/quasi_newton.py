@@ -4,8 +4,7 @@ It runs in rounds. A survey measures the Hessian, and a descent by damped BFGS s
 how the loss or the parameters are scaled. The search stops when a whole round gains nothing that the floats can
 resolve, and has converged if a Newton step promises no more. A user's optimiser takes the place of the descent.
 
-See Nocedal and Wright (2006), "Numerical Optimization", 2nd edition, procedure 18.2, and for the product form
-Brodlie, Gourlay and Greenstadt (1973), IMA Journal of Applied Mathematics 11(1).
+See Nocedal and Wright (2006), "Numerical Optimization", 2nd edition, procedure 18.2.
 """
 
 from dataclasses import dataclass
@@ -118,7 +117,7 @@ class Search:
         return self._in(s._replace(here=new), status)
 
     def _surveying(self, s: State) -> State:
-        return s._replace(survey=self._surveyor(s).begin(s.survey), origin=s.here, lowest=s.here)
+        return s._replace(survey=self._surveyor(s).begin(s.survey, ~s.idle), origin=s.here, lowest=s.here)
 
     def _probed(self, s: State, new: Point) -> State:
         lowest = choose(is_finite(new) & (new.value < s.lowest.value), new, s.lowest)
@@ -128,7 +127,7 @@ class Search:
         """A mode that may be flat is left out unless it promises a fair share, or rounding would drift far along it."""
         xp, found, steps = namespace(s.here.x), s.survey.found, max(20, 10 * len(s.here.x))
         promises = (found.modes @ s.here.gradient) ** 2
-        used = found.determined | found.sinking | (promises > 1e-3 * promises.sum() + self._share(s, _NOISE))
+        used = ~found.flat | (promises > 0.3 * promises.sum() + self._share(s, _NOISE))
         modes, surveyor = found.modes * used[:, None], self._surveyor(s)
 
         # Levenberg's damping keeps a weak coordinate with no units from running off while a steep one is far from home.
@@ -198,7 +197,7 @@ class Search:
 
         # A weak logarithm can move far for no gain. Then its curvature is measured once more, for the standard errors.
         stale = (abs(s.here.x - s.origin.x) * (s.space.logarithmic & ~found.bound) > 0.01).any()
-        s, idle = s._replace(idle=idle), idle & (s.idle | ~stale | (s.steps >= self.max_steps))
+        s, idle = s._replace(idle=idle), idle & (s.idle | ~(stale | s.survey.hasty) | (s.steps >= self.max_steps))
 
         going = Status.WALKING if self.patience else Status.SURVEYING
         status = xp.where(s.steps >= self.max_steps, int(Status.STEP_LIMIT), int(going))

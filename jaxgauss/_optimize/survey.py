@@ -46,6 +46,7 @@ class Curvature(NamedTuple):
 
     modes: Any  # (k, n)
     determined: Any  # (k,): whether the loss is clearly a rising quadratic along a mode
+    flat: Any  # (k,): whether it may be level
     sinking: Any  # (k,): whether it falls as a logarithm does, with no end in sight
     scales: Any  # (n,): each parameter's deviation with the others held, or zero if the loss ignores it
     bound: Any  # (n,): the logarithms whose optimum is minus infinity
@@ -57,7 +58,7 @@ class Survey(NamedTuple):
     bends: Any  # (k, n): their mean, less the gradient at the centre
     quadratic: Any  # (k,)
     lengths: Any  # (n,): of the first pass's probes
-    energy: Any  # the curvature that a probe should have
+    energy: Any  # (k,): the curvature that each probe should have
     ahead: Point  # the end of this probe that was evaluated first
     row: Any
     behind: Any  # whether the other end is being evaluated
@@ -66,6 +67,7 @@ class Survey(NamedTuple):
     passes: Any
     blocked: Any  # whether the loss still falls where it is not smooth, or not finite
     undefined: Any  # whether this probe has met such a place
+    hasty: Any  # whether it may end after one pass, if that finds the minimum far off; afterwards, whether it did
     done: Any
     found: Curvature
 
@@ -100,9 +102,11 @@ class Surveyor:
         rows = len(x) if self.whole else 2
         none, count, no = xp.zeros(rows, bool), xp.zeros((), np.int32), xp.zeros((), bool)
         modes, *tables = (xp.zeros((rows, len(x)), x.dtype) for _ in range(4))
-        found = Curvature(modes, none, none, 0 * x, xp.zeros(len(x), bool))
+        found = Curvature(modes, none, none, none, 0 * x, xp.zeros(len(x), bool))
         lengths = self.share**0.5 * self.reach
-        return Survey(*tables, none, lengths, value, self.here, count, no, count, no, count, no, no, no, found)
+        return Survey(
+            *tables, none, lengths, value + none, self.here, count, no, count, no, count, no, no, no, no, found
+        )
 
     def magnitude(self, found: Curvature) -> Any:
         """The size of the terms behind the loss, whose own value may be near zero by chance."""
@@ -110,15 +114,15 @@ class Surveyor:
         curvature = (counted / self.xp.where(counted, found.scales, 1) ** 2).sum()
         return abs(self.here.value) + self.xp.minimum(curvature, 100 * abs(self.here.value))
 
-    def begin(self, last: Survey) -> Survey:
+    def begin(self, last: Survey, hasty: Any) -> Survey:
         xp, gradient = self.xp, self.here.gradient * self.space.free
         if self.whole:
             probes = xp.diag(last.lengths)
         else:
             probes = xp.stack([gradient, gradient * self.reach**2])
             probes = self.share**0.5 * _over(probes, abs(probes / self.reach).max(1, keepdims=True))
-        energy = self.share * self.magnitude(last.found)
-        return self._first_try(self.blank()._replace(probes=probes, energy=energy, found=last.found))
+        energy = self.share * self.magnitude(last.found) + 0 * last.energy
+        return self._first_try(self.blank()._replace(probes=probes, energy=energy, hasty=hasty, found=last.found))
 
     def _first_try(self, s: Survey) -> Survey:
         no = self.xp.zeros((), bool)
@@ -166,21 +170,21 @@ class Surveyor:
         bend = xp.where(finite, ahead.gradient - here.gradient - change, 0)
         energy, slope = probe @ change, probe @ here.gradient
         quadratic = (abs(probe @ bend) < _CROOKED * abs(energy)) & (back == 1)
-        rising = quadratic & (energy > 0)
+        rising, wanted = quadratic & (energy > 0), s.energy[s.row]
 
-        visible = abs(ahead.value + behind.value - 2 * here.value) > 1e3 * s.energy
-        visible |= abs(slope) * self.share > 0.1 * s.energy
+        visible = abs(ahead.value + behind.value - 2 * here.value) > 1e3 * wanted
+        visible |= abs(slope) * self.share > 0.1 * wanted
         logs = abs(probe * self.space.logarithmic).max()
         stride = 2.5 / xp.maximum(logs, 1e-3)  # by which a variance changes about tenfold
-        limits = xp.where(s.passes == 0, self.reach / self.eps, s.lengths * self.eps**-0.75)
+        limits = xp.where(s.passes == 0, self.reach / self.eps, s.lengths * min(self.eps**-0.75, 1e8))
         room = _over(1, abs(probe / xp.where(self.space.logarithmic, _LONGEST_LOG, limits)).max())
-        fitting = xp.sqrt(_over(s.energy, abs(energy)))
+        fitting = xp.sqrt(_over(wanted, abs(energy)))
         up = xp.where(rising & (fitting < 100), self._within_logs(probe, fitting), xp.where(rising, 100, 10))
         up = xp.minimum(
             xp.minimum(up, room), xp.where(logs > 0.9 * _STRAIGHT_LOG, 1 + stride, self._within_logs(probe, up))
         )
         short = xp.where(rising, fitting > 5, ~visible) & finite & ~s.shrunk & (up > 1.03)
-        long = ~finite | (abs(energy) > xp.where(rising, 30, 1e6) * s.energy)
+        long = ~finite | (abs(energy) > xp.where(rising, 30, 1e6) * wanted)
         long |= ~quadratic & visible & (energy > 0) & (s.shrunk | (s.tries == 0))  # it may be quadratic nearer in
         long &= self._shortest(probe) < 0.7
         down = xp.where(rising, xp.maximum(fitting, 1e-3), xp.where(finite, xp.clip(10 * fitting**0.5, 0.01, 0.3), 0.1))
@@ -189,7 +193,7 @@ class Surveyor:
         again = (short | long) & (s.tries < _TRIES) & probe.any()
         s = s._replace(tries=s.tries + 1, shrunk=s.shrunk | long, undefined=s.undefined | ~finite)
 
-        steep = (s.passes == 0) & (abs(slope) > 1e3 * s.energy)
+        steep = (s.passes == 0) & (abs(slope) > 1e3 * wanted)
 
         def record(s: Survey) -> Survey:
             s = s._replace(
@@ -210,6 +214,7 @@ class Surveyor:
         hessian, slopes = probes @ s.changes.T, probes @ self.here.gradient
         energies, logs = xp.diagonal(hessian), (probes * self.space.logarithmic).max(1)
         seen, roots = s.quadratic & (energies != 0), xp.sqrt(abs(energies))
+        seen &= (s.passes == 0) | (abs(energies) > s.energy / 100) | (logs > 0)  # or even the longest was too short
         # Along a level valley that bends, the gradient across it is even in the step.
         across = _over(abs(probes @ s.bends.T) * seen[:, None], roots[:, None]).max(0)
         sinking = seen & (logs > 0) & (slopes * logs > 0.25 * abs(energies))
@@ -233,7 +238,8 @@ class Surveyor:
         determined, flat = together & (values > least), together & (abs(values) <= least)
         modes = when(s.passes > 0, lambda modes: _across(modes, flat, s.lengths), modes)
 
-        found = s.found._replace(modes=modes, determined=determined, sinking=weights @ sinking > 0.5)
+        flat |= (weights @ (~coupled & ~sinking) > 0.5) & (s.passes > 0)
+        found = s.found._replace(modes=modes, determined=determined, flat=flat, sinking=weights @ sinking > 0.5)
         if self.whole:
             lengths, rises = abs(xp.diagonal(s.probes)), energies > s.energy / 30
             bound = self.space.logarithmic & (sinking | (rises & (logs > 0.5)))
@@ -241,18 +247,21 @@ class Surveyor:
         else:
             first = found._replace(scales=self.reach * self.space.free), s.lengths
         found, lengths = choose(s.passes == 0, first, (found, s.lengths))
-        energy = xp.maximum(s.energy, (energies * coupled * (s.passes == 0)).max())
+        # A mode is no finer than the floats allowed its parts to be.
+        energy = weights**2 @ xp.maximum(s.energy, energies * coupled * (s.passes == 0))
         # The differences are about as wrong as they are asymmetric. Longer probes drown that noise.
         error = abs(scaled - scaled.T).max() / xp.sqrt(xp.maximum(abs(values).min(), 0.1 * least))
         most = xp.minimum(1e3 * self.share * self.magnitude(s.found), _MOST_NATS)
-        noisy = (error > 0.015) & (energy < 0.5 * most)
+        noisy = (error > 0.015) & (energy < 0.5 * most) & together
         energy = xp.where(noisy, xp.minimum(energy * (error / 0.005) ** 2, most), energy)
+        hasty = s.hasty & (((modes @ self.here.gradient) ** 2) @ ~flat > 1e3 * s.energy.max())
         return s._replace(
+            hasty=hasty,
             probes=modes * xp.where(together, xp.sqrt(energy), xp.where(alive, weights @ units, 1))[:, None],
             energy=energy,
             lengths=lengths,
             passes=s.passes + 1,
-            done=((determined | ~together).all() & ~noisy) | (s.passes + 1 == _PASSES) | (not self.whole),
+            done=((determined | ~together).all() & ~noisy.any()) | hasty | (s.passes + 1 == _PASSES) | (not self.whole),
             found=found,
         )
 

@@ -270,3 +270,11 @@ def test_an_accelerators_schedule_of_a_long_chain_agrees_with_the_cpus(rng, monk
     assert_close(jax.jit(jax.value_and_grad(run))(0.3), want)
     assert scans
     jax.clear_caches()
+
+
+def test_reading_a_result_leaves_its_tree_structure():
+    level = jg.LinearGaussian([[1.0]], var=1.0)
+    read, fresh = (jg.kalman_filter(jg.Gaussian.flat(1), level, level, [[1.0], [y]]) for y in (2.0, 5.0))
+    evidence = read.log_evidence
+    assert jax.tree.structure(read) == jax.tree.structure(fresh)
+    assert jg.where(True, read, fresh).log_evidence == pytest.approx(float(evidence), rel=1e-12)
