@@ -73,16 +73,18 @@ def gate(a: Gaussian, b: Gaussian, prob: Data = 0.99, *, details: bool = False) 
     if isinstance(given, Tracer):
         limits = _quantiles(lax.stop_gradient(given).astype(dtype), a.dim)
     else:
-        quantiles = _known_quantiles if isinstance(prob, float) else _known_quantiles.__wrapped__
-        limits = quantiles(prob if isinstance(prob, float) else given, a.dim).astype(la.working_dtype(dtype))
+        limits = _remembered_quantiles(prob, a.dim) if isinstance(prob, float) else _host_quantiles(given, a.dim)
+        limits = limits.astype(la.working_dtype(dtype))
     return refuse("gate", *apply(_gate, dtype, bool(details), **pair, prob=Vectors(limits)))  # pyright: ignore[reportArgumentType]
 
 
-@lru_cache
-def _known_quantiles(prob: Any, dim: int) -> np.ndarray:
+def _host_quantiles(prob: Any, dim: int) -> np.ndarray:
     """As `_quantiles`, on the host."""
     tail = 1 - np.asarray(prob, float)[..., None]
     return np.where((tail > 0) & (tail < 1), chdtri(np.arange(1, dim + 1), tail), np.nan)
+
+
+_remembered_quantiles = lru_cache(_host_quantiles)
 
 
 @la.compiled(1)

@@ -159,6 +159,10 @@ class Function(eqx.Module):
         return self.program.jaxpr.outvars[0].aval.shape  # pyright: ignore[reportAttributeAccessIssue]
 
     @property
+    def dtype(self) -> np.dtype:
+        return self.program.jaxpr.outvars[0].aval.dtype  # pyright: ignore[reportAttributeAccessIssue]
+
+    @property
     def largest(self) -> int:
         """The entries of the largest array that it works on."""
         return _largest(self.program.jaxpr)

@@ -1,5 +1,6 @@
 """The derivatives of a minimum in all that its loss sees. They are traced only if something asks for them."""
 
+from collections.abc import Callable
 from functools import partial
 
 import equinox as eqx
@@ -31,7 +32,7 @@ class _Stationary(eqx.Module):
         def hessian(v: Vector) -> Vector:
             return scales * jax.jvp(self.residual, (x,), (scales * v,))[1]
 
-        def checked(hessian: partial, b: Vector) -> Vector:
+        def checked(hessian: Callable[[Vector], Vector], b: Vector) -> Vector:
             size = jnp.maximum(jnp.abs(b).max(), jnp.finfo(x.dtype).tiny)
             v, _ = cg(hessian, b / size, tol=tolerance**1.75, maxiter=10 * len(x) + 100)
             solved = jnp.abs(hessian(v) - b / size).max() <= 10 * tolerance

@@ -14,7 +14,7 @@ from tqdm import tqdm
 
 from .. import _kernels as la
 from .._core import Function
-from .._optimize import Curvature, Point, Search, Space, State, Status, is_finite, when
+from .._optimize import Curvature, Point, Search, Space, State, Status, when
 from .parameters import Coordinates
 
 _SECONDS_BEFORE_BAR = 2.0
@@ -71,8 +71,8 @@ def _inside(f: Any, *args: Any) -> Any:
 
 
 def _ending(dtype: np.dtype, s: State) -> Ending:
-    found = s.here.x, s.here.value, s.survey.found
-    return Ending(*jax.tree.map(lambda x: x if x.dtype == bool else x.astype(dtype), found), s.steps, s.status)
+    ending = Ending(s.here.x, s.here.value, s.survey.found, s.steps, s.status)
+    return jax.tree.map(lambda x: x.astype(dtype) if x.dtype.kind == "f" else x, ending)
 
 
 @jax.jit
@@ -108,7 +108,7 @@ def _step(task: Task, carry: tuple[State, _Walk | None]) -> tuple[State, _Walk |
     state = _inside(task.search.turn, state, new.value, new.gradient)
     if walk is None:
         return state, None
-    usable = is_finite(new)
+    usable = new.finite
     walk = when(walked & usable, lambda w: w._replace(point=new, trust=jnp.minimum(1.25 * w.trust, 1)), walk)
     walk = when(walked & ~usable, lambda w: w._replace(trust=0.25 * w.trust), walk)
 

@@ -68,7 +68,7 @@ def fit(
     patience = None if optimizer is None else _PATIENCE
     if optimizer is None and packing.size > MOST_SURVEYED:
         optimizer, patience = _lbfgs(), _PATIENCE_OF_LBFGS
-    search = Search(function.program.jaxpr.outvars[0].aval.dtype, operator.index(max_steps), float(rtol or 0), patience)
+    search = Search(function.dtype, operator.index(max_steps), float(rtol or 0), patience)
 
     learned, settings = eqx.partition(params, eqx.is_inexact_array)
     task = Task(function, learned, optimizer, search)

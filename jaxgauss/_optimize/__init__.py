@@ -4,7 +4,8 @@ from .either import when
 from .faults import SearchFault
 from .problem import NOISE, Local, Problem, Scalar, Solve, Step, Vector, inside
 from .quasi_newton import Search, State, Status
-from .survey import MOST_SURVEYED, Curvature, Point, Space, is_finite
+from .site import Point, Space
+from .survey import MOST_SURVEYED, Curvature
 from .trust_region import Found, curved, least_damping, search
 
 __all__ = [
@@ -26,7 +27,6 @@ __all__ = [
     "Vector",
     "curved",
     "inside",
-    "is_finite",
     "least_damping",
     "search",
     "when",

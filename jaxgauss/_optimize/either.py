@@ -37,3 +37,9 @@ def with_row(rows: Any, index: Any, row: Any) -> Any:
         return rows.at[index].set(jnp.asarray(row).astype(rows.dtype))
     rows[index] = row
     return rows
+
+
+def over(a: Any, b: Any) -> Any:
+    """a / b, and zero where b is."""
+    xp = namespace(b)
+    return xp.where(b > 0, a / xp.where(b > 0, b, 1), 0)

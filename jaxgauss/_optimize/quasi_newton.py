@@ -13,9 +13,13 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Int
 
 from .either import choose, namespace, when
-from .survey import Point, Space, Survey, Surveyor, is_finite
+from .site import STRIDE, Flag, Point, Scalar, Site, Space, Vector
+from .survey import Rows, Survey
+
+Count = Int[Any, ""]
 
 _NOISE = 16  # ulps of the loss that a change must exceed to be more than rounding
 _FINEST = 1e-14  # relative change of the loss that is pursued
@@ -35,22 +39,22 @@ class Status(IntEnum):
 
 class State(NamedTuple):
     space: Space
-    trial: Any  # the next point to evaluate, in the parameters' dtype
+    trial: Vector  # the next point to evaluate, in the parameters' dtype
     here: Point
     origin: Point  # where this round began
     lowest: Point  # of this round's probes
     survey: Survey
-    factor: Any  # B, with BᵀB the inverse Hessian that the descent assumes
-    length: Any  # the share of the Newton step that is being tried
-    quiet: Any  # steps since the last gain
-    patience: Any  # how many of those end a round
-    round_ends: Any
-    idle: Any  # whether the last round gained nothing
-    steps: Any
-    status: Any
+    factor: Rows  # B, with BᵀB the inverse Hessian that the descent assumes
+    length: Scalar  # the share of the Newton step that is being tried
+    quiet: Count  # steps since the last gain
+    patience: Count  # how many of those end a round
+    round_ends: Count
+    idle: Flag  # whether the last round gained nothing
+    steps: Count
+    status: Count
 
     @property
-    def running(self) -> Any:
+    def running(self) -> Flag:
         return self.status < int(Status.CONVERGED)
 
 
@@ -67,26 +71,26 @@ class Search:
     def eps(self) -> float:
         return float(jnp.finfo(self.dtype).eps)
 
-    def _surveyor(self, s: State) -> Surveyor:
-        return Surveyor(s.space, s.here, self.dtype)
+    def _site(self, s: State) -> Site:
+        return Site(s.space, s.here, self.dtype)
 
-    def _share(self, s: State, ulps: float) -> Any:
+    def _negligible(self, s: State, ulps: float) -> Scalar:
         """A change of the loss that is of no account."""
-        return max(self.rtol, ulps * self.eps, _FINEST) * self._surveyor(s).magnitude(s.survey.found)
+        return max(self.rtol, ulps * self.eps, _FINEST) * s.survey.found.magnitude(self._site(s))
 
-    def _moved(self, s: State, other: Point) -> Any:
-        return (abs(other.x - s.here.x) > 4 * self.eps * self._surveyor(s).size).any()
+    def _moved(self, s: State, other: Point) -> Flag:
+        return (abs(other.x - s.here.x) > 4 * self.eps * self._site(s).size).any()
 
     def start(self, space: Space) -> State:
         xp, x = namespace(space.start), space.start
         point, zero = Point(x, xp.zeros((), x.dtype), 0 * x), xp.zeros((), np.int32)
-        survey, patience = Surveyor(space, point, self.dtype).blank(), zero + (self.patience or _QUIET_STEPS)
+        survey, patience = Survey.blank(Site(space, point, self.dtype)), zero + (self.patience or _QUIET_STEPS)
         points = x.astype(self.dtype), point, point, point
         return State(
             space, *points, survey, survey.found.modes, point.value, zero, patience, zero, zero > 0, zero, zero
         )
 
-    def turn(self, s: State, value: Any, gradient: Any) -> State:
+    def turn(self, s: State, value: Scalar, gradient: Vector) -> State:
         """Take in the loss and its gradient at `s.trial`."""
         new, status = Point(*(x.astype(s.here.x.dtype) for x in (s.trial, value, gradient))), s.status
         s = when(status == int(Status.STARTING), lambda s: self._opened(s, new), s)
@@ -101,9 +105,9 @@ class Search:
             s = when((s.status == int(Status.DESCENDING)) & (s.quiet >= s.patience), self._concluded, s)
             s = when(s.status == int(Status.DESCENDING), self._aimed, s)
         s = when((s.status == int(Status.SURVEYING)) & s.survey.done, self._surveying, s)
-        return when(s.status == int(Status.SURVEYING), lambda s: self._to(s, self._surveyor(s).trial(s.survey)), s)
+        return when(s.status == int(Status.SURVEYING), lambda s: self._to(s, s.survey.trial(self._site(s))), s)
 
-    def _to(self, s: State, x: Any) -> State:
+    def _to(self, s: State, x: Vector) -> State:
         return s._replace(trial=x.astype(self.dtype))
 
     def _in(self, s: State, status: Any) -> State:
@@ -113,39 +117,39 @@ class Search:
 
     def _opened(self, s: State, new: Point) -> State:
         first = Status.WALKING if self.patience else Status.SURVEYING
-        status = namespace(new.x).where(is_finite(new), int(first), int(Status.BAD_START))
+        status = namespace(new.x).where(new.finite, int(first), int(Status.BAD_START))
         return self._in(s._replace(here=new), status)
 
     def _surveying(self, s: State) -> State:
-        return s._replace(survey=self._surveyor(s).begin(s.survey, ~s.idle), origin=s.here, lowest=s.here)
+        return s._replace(survey=s.survey.anew(self._site(s), ~s.idle), origin=s.here, lowest=s.here)
 
     def _probed(self, s: State, new: Point) -> State:
-        lowest = choose(is_finite(new) & (new.value < s.lowest.value), new, s.lowest)
-        return s._replace(survey=self._surveyor(s).turn(s.survey, new), lowest=lowest)
+        lowest = choose(new.finite & (new.value < s.lowest.value), new, s.lowest)
+        return s._replace(survey=s.survey.turn(self._site(s), new), lowest=lowest)
 
     def _descending(self, s: State) -> State:
         """A mode that may be flat is left out unless it promises a fair share, or rounding would drift far along it."""
         xp, found, steps = namespace(s.here.x), s.survey.found, max(20, 10 * len(s.here.x))
         promises = (found.modes @ s.here.gradient) ** 2
-        used = ~found.flat | (promises > 0.3 * promises.sum() + self._share(s, _NOISE))
-        modes, surveyor = found.modes * used[:, None], self._surveyor(s)
+        used = ~found.flat | (promises > 0.3 * promises.sum() + self._negligible(s, _NOISE))
+        modes, site = found.modes * used[:, None], self._site(s)
 
         # Levenberg's damping keeps a weak coordinate with no units from running off while a steep one is far from home.
-        damping, moves = abs(s.here.gradient * surveyor.reach * s.space.unitless).max(), surveyor.strides(modes)
-        values, vectors = xp.linalg.eigh(xp.nan_to_num(3 * damping * moves @ moves.T))
+        damping, moves = abs(s.here.gradient * site.reach * s.space.unitless).max(), site.strides(modes)
+        values, vectors = xp.linalg.eigh(xp.nan_to_num(STRIDE * damping * moves @ moves.T))
         factor = vectors.T @ modes / xp.sqrt(1 + abs(values))[:, None]
         s = s._replace(factor=factor, quiet=0 * s.quiet, round_ends=s.steps + steps)
         return self._in(s._replace(length=xp.ones_like(s.length)), int(Status.DESCENDING))
 
     def _aimed(self, s: State) -> State:
         """A Newton step is not trusted far in a logarithm, nor to gain more than the loss's whole size."""
-        xp, surveyor, white = namespace(s.here.x), self._surveyor(s), s.factor @ s.here.gradient
+        xp, site, white = namespace(s.here.x), self._site(s), s.factor @ s.here.gradient
         step, tiny = -white @ s.factor, xp.finfo(white.dtype).tiny
         # A logarithm that has nothing left to give must not sink on, beyond the reach of a probe.
-        step *= ~(s.space.logarithmic & (step < -0.25) & (abs(s.here.gradient) < self._share(s, 0.01)))
-        plausible = 2 * surveyor.magnitude(s.survey.found) / (white @ white + tiny)
-        plausible = xp.maximum(plausible, 1 / (abs(step / surveyor.reach).max() + tiny))
-        length = xp.minimum(xp.minimum(s.length, plausible), 1 / (abs(surveyor.strides(step)).max() + tiny))
+        step *= ~(s.space.logarithmic & (step < -0.25) & (abs(s.here.gradient) < self._negligible(s, 0.01)))
+        plausible = 2 * s.survey.found.magnitude(site) / (white @ white + tiny)
+        plausible = xp.maximum(plausible, 1 / (abs(step / site.reach).max() + tiny))
+        length = xp.minimum(xp.minimum(s.length, plausible), 1 / (abs(site.strides(step)).max() + tiny))
         return self._to(s._replace(length=length), s.here.x + length * step)
 
     def _stepped(self, s: State, new: Point) -> State:
@@ -153,9 +157,9 @@ class Search:
         xp, here, taken = namespace(new.x), s.here, new.x - s.here.x
         promise, fall = -here.gradient @ taken, here.value - new.value
         by_gradients = -0.5 * (here.gradient + new.gradient) @ taken
-        rounding = _NOISE * self.eps * self._surveyor(s).magnitude(s.survey.found)
+        rounding = _NOISE * self.eps * s.survey.found.magnitude(self._site(s))
         fall = xp.where(abs(fall - by_gradients) <= rounding, by_gradients, fall)
-        good, moved, least = is_finite(new) & (promise > 0), self._moved(s, new), self._share(s, 0.01)
+        good, moved, least = new.finite & (promise > 0), self._moved(s, new), self._negligible(s, 0.01)
 
         def accepted(s: State) -> State:
             step, change = -s.length * (s.factor @ here.gradient), s.factor @ (new.gradient - here.gradient)
@@ -178,21 +182,21 @@ class Search:
         return s._replace(quiet=xp.where(over, s.patience, s.quiet))
 
     def _walked(self, s: State, new: Point) -> State:
-        xp, better = namespace(new.x), is_finite(new) & (new.value < s.here.value)
-        gained = better & self._moved(s, new) & (s.here.value - new.value > self._share(s, _NOISE))
+        xp, better = namespace(new.x), new.finite & (new.value < s.here.value)
+        gained = better & self._moved(s, new) & (s.here.value - new.value > self._negligible(s, _NOISE))
         s = s._replace(here=choose(better, new, s.here), quiet=xp.where(gained, 0, s.quiet + 1), steps=s.steps + 1)
         status = xp.where(s.steps >= self.max_steps, int(Status.STEP_LIMIT), s.status)
         return self._in(s, xp.where(s.quiet >= s.patience, int(Status.SURVEYING), status))
 
     def _concluded(self, s: State) -> State:
-        xp, noise, found = namespace(s.here.x), self._share(s, _NOISE), s.survey.found
+        xp, noise, found = namespace(s.here.x), self._negligible(s, _NOISE), s.survey.found
         s = s._replace(here=choose(s.lowest.value < s.here.value - noise, s.lowest, s.here))
         idle = ~(self._moved(s, s.origin) & (s.origin.value - s.here.value > noise))
 
         # A parameter is settled if its Newton step is tiny beside it, and the others must promise next to nothing.
         white = (found.modes @ s.here.gradient) * (found.determined | found.sinking)
         step = white @ found.modes
-        settled = abs(step) <= max(self.rtol, _NOISE * self.eps) ** 0.5 * self._surveyor(s).size
+        settled = abs(step) <= max(self.rtol, _NOISE * self.eps) ** 0.5 * self._site(s).size
         promise = 0.5 * xp.minimum(white @ white, (abs(step * s.here.gradient) * ~settled).sum())
 
         # A weak logarithm can move far for no gain. Then its curvature is measured once more, for the standard errors.
