@@ -10,6 +10,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from .. import _kernels as la
+
 
 def namespace(x: Any) -> Any:
     """`numpy` or `jax.numpy`."""
@@ -21,10 +23,12 @@ def when[T](condition: Any, f: Callable[[T], T], state: T) -> T:
     if not isinstance(condition, jax.Array):
         return f(state) if condition else state
 
-    def in_same_dtypes(state: T) -> T:
-        return jax.tree.map(lambda new, old: jnp.asarray(new).astype(old.dtype), f(state), state)
+    def select(new: Any, old: Any) -> Any:
+        return old if new is old else jnp.where(condition, jnp.asarray(new).astype(old.dtype), old)
 
-    return lax.cond(condition, in_same_dtypes, lambda state: state, jax.tree.map(jnp.asarray, state))
+    # Under vmap this stays a branch, which skips what no member needs and keeps XLA from fusing one case into another.
+    nowhere, state = la.everywhere(~condition), jax.tree.map(jnp.asarray, state)
+    return lax.cond(nowhere, lambda state: state, lambda state: jax.tree.map(select, f(state), state), state)
 
 
 def choose[T](condition: Any, a: T, b: T) -> T:
