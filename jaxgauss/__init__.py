@@ -16,20 +16,23 @@ from ._beliefs import (
     load,
     measurement,
     moment_match,
+    outliers,
     reduce_mixture,
     save,
     stack,
     where,
 )
+from ._calibration import Calibration, calibrate
 from ._core import BeliefError, check
 from ._graphs import Factor, FactorGraph, PropagateResult, SolveResult
 from ._kalman import FilterResult, NonlinearGaussian, SmootherResult, kalman_filter, kalman_smoother, per_step
 from ._kernels import working_precision
 from ._laplace import LaplaceResult, laplace, laplace_at, laplace_least_squares, laplace_root, linearize
-from ._learning import FitResult, Positive, PositiveDefinite, calibrate, fit
+from ._learning import FitResult, Positive, PositiveDefinite, fit
 
 __all__ = [
     "BeliefError",
+    "Calibration",
     "Dirac",
     "Factor",
     "FactorGraph",
@@ -66,6 +69,7 @@ __all__ = [
     "load",
     "measurement",
     "moment_match",
+    "outliers",
     "per_step",
     "reduce_mixture",
     "save",

@@ -1,8 +1,10 @@
 """Pictures of beliefs, on matplotlib: install the `plot` extra.
 
-Each function draws on `ax`, or on the current axes, and returns them. Other keywords go to matplotlib.
+Each function draws on `ax`, or on the current axes, and returns them; `residuals` makes its own. Other keywords go to matplotlib.
 """
 
+import datetime
+import numbers
 from typing import Any
 
 import matplotlib.pyplot as plt
@@ -13,12 +15,13 @@ from matplotlib.collections import PolyCollection
 from scipy.stats import norm
 
 from ._beliefs import Dirac, Gaussian, Mixture, Samples, coordinates
+from ._calibration import Calibration
 from ._kalman import FilterResult
-from ._learning import Calibration
 
-__all__ = ["calibration", "density", "ellipses", "track"]
+__all__ = ["calibration", "density", "ellipses", "residuals", "track"]
 
 MAX_CURVES = 1000
+MAX_PANELS = 24
 
 
 def _plain(style: dict[str, Any]) -> dict[str, Any]:
@@ -118,7 +121,7 @@ def calibration(
         options |= _plain(style)
         known = np.isfinite(errors[:, k])
         ax.errorbar(values[known, k], heights[known, k], xerr=norm.ppf(0.5 + prob / 2) * errors[known, k], **options)
-    zero = np.isnan(errors)
+    zero = np.isnan(errors) & ~np.isnan(values)
     if zero.any():
         ax.plot(values[zero], heights[zero], "x", color="red", markersize=8, label="at zero")
     if dim > 1 or zero.any():
@@ -127,6 +130,46 @@ def calibration(
     ax.set_yticks(shown, [str(result.sensors[i]) for i in shown], parse_math=False)
     ax.set(xlabel=f"{titles[what]}, with {100 * prob:g}% intervals", ylim=(len(rows) - 0.5, -0.5))
     return ax
+
+
+def residuals(
+    result: Calibration, *, sensors: Any = None, against: Any = None, index: int = 0, **style: Any
+) -> list[Axes]:
+    """A new figure with a panel for each sensor, up to 24: its readings' distances from what the others predict.
+
+    They are in deviations, so most should lie in the band, with no trend. Outliers are red. `against` has a value for
+    each row of the readings, such as a covariate, and defaults to the items. `index` picks a coordinate.
+    """
+    if not isinstance(result, Calibration):
+        raise TypeError(f"result must come from calibrate, got {type(result).__name__}.")
+    chosen = list(result.sensors if sensors is None else sensors)
+    if not 0 < len(chosen) <= MAX_PANELS or any(label not in result.sensors for label in chosen):
+        raise ValueError(f"sensors must name 1 to {MAX_PANELS} of the calibration's sensors, got {chosen[:30]}.")
+    (k,), wide = coordinates(index, result.var[0].size), result._row_items is None
+    values, flagged = (x if result.var.ndim == 1 else x[..., k] for x in (result.residuals, result.outliers))
+    x = (
+        np.asarray(result.items if wide else result.items[result._row_items])
+        if against is None
+        else np.asarray(against)
+    )
+    if x.shape != values.shape[:1]:
+        raise ValueError(
+            f"against must have a value for each of the {len(values)} rows of the readings, got {x.shape}."
+        )
+    if x.dtype.kind in "OUS" and not isinstance(x[0], numbers.Real | datetime.date):
+        x = np.arange(len(x)) if wide or against is not None else result._row_items
+    x, owner = np.broadcast_arrays(x[:, None] if wide else x, result._row_sensors)
+
+    size = 8, 0.6 + 1.3 * len(chosen)
+    axes = plt.subplots(len(chosen), sharex=True, squeeze=False, figsize=size, layout="constrained")[1][:, 0]
+    for ax, label in zip(axes, chosen, strict=True):
+        own, options = (owner == result.sensors.index(label)) & ~np.isnan(values), {"markersize": 2} | _plain(style)
+        ax.axhspan(-1.96, 1.96, color="0.9", linewidth=0)
+        ax.plot(x[own & ~flagged], values[own & ~flagged], ".", **options)
+        ax.plot(x[own & flagged], values[own & flagged], "x", color="red", markersize=4)
+        ax.set_ylabel(str(label), parse_math=False)
+    axes[0].set_title("residuals, in standard deviations")
+    return list(axes)
 
 
 def track(

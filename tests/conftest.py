@@ -1,6 +1,9 @@
 """Tests run in float64 unless they take the `dtype` fixture, and with strict dtype and rank promotion."""
 
 import gc
+import os
+
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # or two workers' threads spin against each other
 
 import jax
 import numpy as np

@@ -10,7 +10,7 @@ from .coordinates import coordinates, others, pick
 from .dirac import Dirac, Point
 from .faults import Fault
 from .form import Form, add, error_at, fresh, move, rescale, rise
-from .fusion import fuse, fuse_by, measurement
+from .fusion import fuse, fuse_by, measurement, outliers
 from .gaussian import Gaussian, wrap
 from .linear import LinearGaussian
 from .mixture import Mixture
@@ -20,9 +20,10 @@ from .operation import Matrices, Scalars, Vectors, apply, closed, opened
 from .predict import predict
 from .readout import Logarithm
 from .reduction import moment_match, reduce_mixture
+from .robust import OUTLIER_GATE
 from .rounding import MEAN_TOLERANCE, SCALE_TOLERANCE, VARIANCE_TOLERANCE, Rounding, within
 from .samples import Samples
-from .saving import load, save
+from .saving import load, save, saveable
 from .stored import Stored
 from .values import observation, semidefinite
 
@@ -40,6 +41,7 @@ __all__ = [
     "Matrices",
     "Mixture",
     "Noise",
+    "OUTLIER_GATE",
     "Point",
     "Rounding",
     "SCALE_TOLERANCE",
@@ -71,6 +73,7 @@ __all__ = [
     "observation",
     "opened",
     "others",
+    "outliers",
     "pick",
     "predict",
     "read",
@@ -79,6 +82,7 @@ __all__ = [
     "rescale",
     "rise",
     "save",
+    "saveable",
     "semidefinite",
     "separation",
     "stack",

@@ -2,28 +2,22 @@
 
 import math
 import operator
-from collections.abc import Callable, Sequence
-from functools import partial, reduce
+from collections.abc import Sequence
+from functools import reduce
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
-from jaxtyping import Array
+from jaxtyping import Array, Bool
 
-from .. import _kernels as la
-from .._core import BeliefError, Data, flag, is_traced, worst
+from .._core import BeliefError, Data, is_traced
 from .batches import stack
 from .belief import Belief, stored_of
-from .faults import Fault
-from .form import move, multiply, share
 from .gaussian import Gaussian, centred, wrap
+from .grouping import along_axes, within_groups
 from .noise import named_noise
-from .rounding import Rounding, spacing
-from .stored import SPLIT_DIM, Entries, Stored, join, load, split, store, unpack
-
-_FEW = 16  # beliefs that an accelerator multiplies one into the next
+from .robust import weights
+from .stored import Stored
 
 
 def measurement(z: Data, *, cov: Data = None, var: Data = None, std: Data = None, chol: Data = None) -> Gaussian:
@@ -38,22 +32,33 @@ def measurement(z: Data, *, cov: Data = None, var: Data = None, std: Data = None
     return centred("z", z, named_noise(cov, var, std, chol), gaps=True)
 
 
-def fuse(beliefs: Gaussian | Sequence[Gaussian], axis: int | Sequence[int] | None = 0) -> Gaussian:
+def fuse(
+    beliefs: Gaussian | Sequence[Gaussian], axis: int | Sequence[int] | None = 0, *, robust: bool = False
+) -> Gaussian:
     """The product of beliefs along a batch axis, or of a list of beliefs, whose batch shapes broadcast.
 
     `axis` counts batch axes only, so −1 is the last of those; it may be a tuple, or None for all. A list is
     a new first axis. Sums are pairwise, so rounding does not grow with the count. No value is refused.
+    With `robust`, the `outliers` lose their weight.
 
     >>> jg.fuse(jg.measurement([[1.0], [2.0], [6.0]], var=3.0))
     Gaussian(mean=[3], std=[1], log_evidence=-5.81913)
     """
     if (
         axis == 0
+        and not robust
         and isinstance(beliefs, Sequence)
         and any(type(b) is not Gaussian and isinstance(b, Belief) for b in beliefs)
     ):
         return reduce(operator.mul, beliefs)  # point masses, samples or mixtures among them
     stored = _batch(beliefs)
+    axes = _axes(stored, axis)
+    if robust and stored.fault.size:
+        stored = (wrap(stored) ** weights(stored, *_groups_along(stored, axes)))._stored
+    return wrap(along_axes(axes, stored) if axes else stored)
+
+
+def _axes(stored: Stored, axis: int | Sequence[int] | None) -> tuple[int, ...]:
     rank = stored.fault.ndim
     given = range(rank) if axis is None else axis if isinstance(axis, Sequence) else (axis,)
     axes = tuple(sorted({operator.index(i) % rank for i in given if -rank <= i < rank}))
@@ -62,61 +67,58 @@ def fuse(beliefs: Gaussian | Sequence[Gaussian], axis: int | Sequence[int] | Non
             f"axis must name distinct batch axes of the batch shape {stored.fault.shape}, got {axis}. The last "
             "axis of the data is the state: write N separate scalars as z[..., None]."
         )
-    return wrap(_fuse(axes, stored) if axes else stored)
+    return axes
 
 
-@la.compiled_wide(0)
-def _fuse(axes: tuple[int, ...], stored: Stored) -> Stored:
-    axis, count = axes[0], math.prod(stored.fault.shape[i] for i in axes)
-
-    def merge(x: Array) -> Array:
-        x = jnp.moveaxis(x, axes, range(axis, axis + len(axes)))
-        return x.reshape(*x.shape[:axis], count, *x.shape[axis + len(axes) :])
-
-    def along(stored: Stored) -> Stored:
-        stored = _in_working_precision(jax.tree.map(merge, stored))
-        total, spread = partial(la.sums_and_maxima, axis=axis), partial(jnp.expand_dims, axis=axis)
-        add_up = partial(_add_up, total=total, spread=spread, additions=math.log2(max(count, 1)))
-        if stored.dim > SPLIT_DIM or not 1 < count <= _FEW:
-            return add_up(stored)
-        return _in_one_pass(axis, add_up, stored)
-
-    return la.wide(along, stored)
+def _groups_along(stored: Stored, axes: tuple[int, ...]) -> tuple[np.ndarray, int]:
+    shape = [1 if i in axes else n for i, n in enumerate(stored.fault.shape)]
+    return np.broadcast_to(np.arange(math.prod(shape), dtype=np.int32).reshape(shape), stored.fault.shape), math.prod(
+        shape
+    )
 
 
-@partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def _in_one_pass(axis: int, add_up: Callable[..., Stored], stored: Stored) -> Stored:
-    """A few small beliefs multiply one into the next, so that whatever makes them need never store them."""
-    working = stored.scale.dtype
-
-    def times(a: Stored, b: Stored) -> Stored:
-        return store(multiply(unpack(a), unpack(b)), working)
-
-    product = la.reduce_by(times, stored._replace(fault=stored.fault.astype(working)), axis, add_up)
-    return product._replace(fault=product.fault.astype(stored.fault.dtype))
-
-
-@partial(_in_one_pass.defjvp, symbolic_zeros=True)
-def _in_one_pass_jvp(
-    axis: int, add_up: Callable[..., Stored], primals: tuple, tangents: tuple
-) -> tuple[Stored, Stored]:
-    """The derivative is that of the sum about the same anchor."""
-    product = _in_one_pass(axis, add_up, *primals)
-    return product, la.jvp_of_moving(partial(add_up, anchor=lax.stop_gradient(product.anchor)), primals, tangents)[1]
-
-
-def fuse_by(beliefs: Gaussian | Sequence[Gaussian], ids: Data, num_groups: int) -> Gaussian:
+def fuse_by(beliefs: Gaussian | Sequence[Gaussian], ids: Data, num_groups: int, *, robust: bool = False) -> Gaussian:
     """The product within ragged groups: member g of the result fuses the beliefs whose id is g.
 
     `ids` holds integers in any order, has the shape of the leading batch axes, and may be traced. Those axes become one
     of length `num_groups`. A belief whose id is −1, masked or NA is left out, even if it was refused, and a group with
     no member is flat. Any other id outside [0, num_groups) is refused; when it is traced, that spoils every group,
-    since any of them may have lost a reading.
+    since any of them may have lost a reading. With `robust`, the `outliers` lose their weight.
 
     >>> jg.fuse_by(jg.measurement([[1.0], [5.0], [3.0], [99.0]], var=1.0), [0, 1, 0, -1], 2).mean.tolist()
     [[2.0], [5.0]]
     """
-    stored, groups = _batch(beliefs), operator.index(num_groups)
+    stored = _batch(beliefs)
+    ids, groups = _groups_by(stored, ids, num_groups)
+    if robust and stored.fault.size:
+        stored = (wrap(stored) ** weights(stored, ids, groups))._stored
+    return wrap(within_groups(groups, stored, ids))
+
+
+def outliers(
+    beliefs: Gaussian | Sequence[Gaussian],
+    axis: int | Sequence[int] | None = 0,
+    *,
+    ids: Data = None,
+    num_groups: int = 0,
+) -> Bool[Array, "*batch"]:
+    """Which readings lose their weight in a robust `fuse` along `axis`, or in a robust `fuse_by` with these `ids`.
+
+    In each product, the reading that disagrees most with the others is dropped while it fails their `gate` at 0.9999.
+    If two are left and disagree, either may be wrong: both count as outliers, and are widened until their product
+    covers them both. Gradients treat these choices as fixed.
+
+    >>> readings = jg.measurement([[1.0], [2.0], [40.0], [3.0]], var=1.0)
+    >>> jg.outliers(readings).tolist(), jg.fuse(readings, robust=True).mean.tolist()
+    ([False, False, True, False], [2.0])
+    """
+    stored = _batch(beliefs)
+    groups = _groups_along(stored, _axes(stored, axis)) if ids is None else _groups_by(stored, ids, num_groups)
+    return weights(stored, *groups) < 1 if stored.fault.size else jnp.zeros(stored.fault.shape, bool)
+
+
+def _groups_by(stored: Stored, ids: Data, num_groups: int) -> tuple[Any, int]:
+    groups = operator.index(num_groups)
     if np.ma.isMaskedArray(ids) and ids.dtype.kind in "iu":
         ids = ids.astype(np.int64).filled(-1)
     elif hasattr(ids, "fillna") and getattr(getattr(ids, "dtype", None), "kind", "") in ("i", "u"):
@@ -138,94 +140,7 @@ def fuse_by(beliefs: Gaussian | Sequence[Gaussian], ids: Data, num_groups: int) 
                 f"Ids must lie in [0, num_groups) or be −1 for no group, and num_groups is {groups}."
             )
         ids = ids.astype(np.int32)
-    return wrap(_fuse_by(groups, stored, ids))
-
-
-@la.compiled_wide(0)
-def _fuse_by(groups: int, stored: Stored, ids: Array) -> Stored:
-    def within(stored: Stored, ids: Array) -> Stored:
-        stored = _in_working_precision(jax.tree.map(lambda x: x.reshape(ids.size, *x.shape[ids.ndim :]), stored))
-        ids = ids.ravel().astype(np.int32 if ids.dtype.itemsize < 4 else ids.dtype)
-        stray = flag(((ids >= groups) | ((ids < 0) & (ids + 1 != 0))).any(), Fault.BAD_INDEX)
-        ids = jnp.where(ids < 0, groups, jnp.minimum(ids, groups)).astype(
-            np.int32
-        )  # one more group takes those with none
-        summed, additions = la.segment_sum(ids, groups + 1)
-
-        def total(terms: Any, others: Any) -> tuple[Any, Any]:
-            return _together(summed, terms), _together(
-                lambda x: jnp.maximum(jax.ops.segment_max(x, ids, groups + 1), 0), others
-            )
-
-        additions = jnp.expand_dims(additions, range(1, stored.fault.ndim))
-        product = _add_up(stored, total, lambda x: x[ids], additions)
-        product = jax.tree.map(lambda x: x[:groups], product)
-        return product._replace(fault=worst(product.fault, stray))
-
-    return la.wide(within, stored, ids)
-
-
-def _together(f: Callable[[Array], Array], tree: Any) -> Any:
-    """`f` of every leaf, in one call for those that are alike, since a scatter has a large fixed cost."""
-    leaves, structure = jax.tree.flatten(tree)
-    results = {}
-    for kind in dict.fromkeys((x.shape, x.dtype) for x in leaves):
-        alike = {i: x for i, x in enumerate(leaves) if (x.shape, x.dtype) == kind}
-        results |= zip(alike, jnp.unstack(f(jnp.stack(list(alike.values()), 1)), axis=1), strict=True)
-    return structure.unflatten([results[i] for i in range(len(leaves))])
-
-
-def _in_working_precision(stored: Stored) -> Stored:
-    """Beliefs whose leaves can be added as they are. Those with float32 leaves now count their narrowing."""
-    dtype = stored.fault.dtype
-    return (
-        stored
-        if stored.scale.dtype == la.working_dtype(dtype) == np.float64
-        else store(load(stored, la.working_dtype(dtype)), dtype)
-    )
-
-
-def _common_anchor(stored: Stored, total: Callable[..., Any]) -> Entries:
-    """For each group, the average of its anchors weighted by `size`, as in `multiply`."""
-    size, anchors = lax.stop_gradient((stored.rounding.size, stored.anchor))
-    (size, moment), _ = total((size, jax.tree.map(jnp.multiply, size, anchors)), ())
-    return jax.tree.map(share, moment, size)
-
-
-def _add_up(
-    stored: Stored, total: Callable[..., Any], spread: Callable[[Array], Array], additions: Any, anchor: Entries = None
-) -> Stored:
-    """Products within groups of members: each moves to its group's anchor, and there they add.
-
-    `total(terms, others)` gives each group's sums of the first and maxima of the second, `spread` hands a group's value
-    back to its members, and `additions` is about how many of those a term goes through.
-    """
-
-    def moved(member: Stored, anchor: Entries) -> tuple:
-        form = move(unpack(member), join(anchor))
-        error = form.rounding.scale + spacing(form.scale) * jnp.abs(lax.stop_gradient(form.scale))
-        return form.scale, split(form.gradient), error
-
-    anchor = _common_anchor(stored, total) if anchor is None else anchor
-    shared, working, (size, relative, _, signed) = jax.tree.map(spread, anchor), stored.scale.dtype, stored.rounding
-    batches = stored.fault.shape, jax.tree.leaves(shared)[0].shape[: stored.fault.ndim]
-    terms = *la.memberwise(moved, (stored, shared), batches), stored.precision, lax.stop_gradient(size)
-    others = lax.stop_gradient((relative, signed, stored.fault.astype(working)))
-    (scale, gradient, error, precision, size), (relative, signed, fault) = total(terms, others)
-    product = Stored(
-        anchor, scale, gradient, precision, Rounding(size, relative, error, signed), fault.astype(stored.fault.dtype)
-    )
-    return product._replace(rounding=lax.stop_gradient(_after_sums(product, 0.25 * jnp.asarray(additions, working))))
-
-
-def _after_sums(product: Stored, growth: Array) -> Rounding:
-    """The rounding of a product, with that of its own sums."""
-    size, _, error, _ = rounding = product.rounding
-    if isinstance(size, tuple):
-        size = tuple(x + growth * jnp.abs(product.precision[i * (i + 3) // 2]) for i, x in enumerate(size))
-    else:
-        size += jnp.broadcast_to(growth, error.shape)[..., None] * jnp.abs(la.diagonal(product.precision))
-    return rounding._replace(size=size, scale=error + growth * spacing(error) * jnp.abs(product.scale))
+    return ids, groups
 
 
 def _batch(beliefs: Gaussian | Sequence[Gaussian]) -> Stored:

@@ -3,6 +3,7 @@
 The format is described in docs/beliefs.md. It does not follow the leaves, so those are free to change.
 """
 
+import datetime
 import io
 import json
 import os
@@ -32,8 +33,17 @@ _KINDS = {"Dirac": (Dirac, Point), "Samples": (Samples, Particles), "Mixture": (
 _SEQUENCES = {"list": list, "tuple": tuple}
 
 
+_SAVEABLE: dict[str, type] = {}
+
+
+def saveable[T: type](kind: T) -> T:
+    """Let `save` write a dataclass of a later layer, field by field. Its name and theirs become part of the format."""
+    _SAVEABLE[kind.__name__] = kind
+    return kind
+
+
 def save(path: str | os.PathLike, value: Any) -> None:
-    """Write beliefs and linear models to the file `path`, with all their digits. Every later release can `load` it.
+    """Write beliefs, linear models and calibrations to the file `path`, with all their digits. Every later release can `load` it.
 
     `value` is one of them, or lists, tuples and dicts of them, which may also hold arrays, numbers, strings and None.
 
@@ -75,6 +85,12 @@ def _describe(value: Any, arrays: dict[str, Any]) -> Any:
 
     if value is None or type(value) in (bool, int, float, str):
         return value
+    if type(value) in _SAVEABLE.values():
+        return {"kind": type(value).__name__, "fields": fields(vars(value))}
+    if isinstance(value, datetime.date):  # pandas' Timestamp too
+        return {"kind": "datetime" if isinstance(value, datetime.datetime) else "date", "text": value.isoformat()}
+    if isinstance(value, np.ndarray) and value.dtype == object and value.ndim == 1:
+        return {"kind": "labels", "items": [_describe(item, arrays) for item in value]}
     if isinstance(value, np.ndarray | np.generic | jax.Array) and not np.ma.isMaskedArray(value):
         if is_traced(value):
             raise TypeError(
@@ -103,8 +119,8 @@ def _describe(value: Any, arrays: dict[str, Any]) -> Any:
     if isinstance(value, Dirac | Samples | Mixture):
         return {"kind": type(value).__name__, **fields(value._stored._asdict())}
     raise TypeError(
-        "save takes beliefs, linear models, arrays, numbers and strings, and plain lists, tuples and dicts of them; "
-        f"got {type(value).__name__}. From a result, save the beliefs and arrays that you need."
+        "save takes beliefs, linear models, calibrations, arrays, numbers, strings and dates, and plain lists, tuples "
+        f"and dicts of them; got {type(value).__name__}. From a result, save the beliefs and arrays that you need."
     )
 
 
@@ -127,6 +143,12 @@ def _rebuild(node: Any, arrays: Any) -> Any:
         return arrays[node["key"]] if kind == "array" else arrays[node["key"]][()]
     if kind in _SEQUENCES:
         return _SEQUENCES[kind](_rebuild(item, arrays) for item in node["items"])
+    if kind == "labels":
+        return np.fromiter((_rebuild(item, arrays) for item in node["items"]), object)
+    if kind in ("date", "datetime"):
+        return getattr(datetime, kind).fromisoformat(node["text"])
+    if kind in _SAVEABLE:
+        return _SAVEABLE[kind](**{name: _rebuild(part, arrays) for name, part in node["fields"].items()})
     if kind == "dict":
         return {_rebuild(key, arrays): _rebuild(item, arrays) for key, item in node["items"]}
 

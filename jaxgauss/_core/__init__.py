@@ -30,6 +30,7 @@ from .inputs import (
     require_last_axis,
     static_shape,
 )
+from .text import digits, printable, progress_bar, table
 
 __all__ = [
     "BeliefError",
@@ -46,6 +47,7 @@ __all__ = [
     "bypassed",
     "check",
     "common_batch",
+    "digits",
     "flag",
     "float_dtypes",
     "host_array",
@@ -53,12 +55,15 @@ __all__ = [
     "is_traced",
     "of_shape",
     "poison",
+    "printable",
+    "progress_bar",
     "refuse",
     "remembered",
     "require_digits",
     "require_dim",
     "require_last_axis",
     "static_shape",
+    "table",
     "with_implicit_derivative",
     "without_overflow",
     "worst",

@@ -10,14 +10,11 @@ import numpy as np
 import optax
 from jax import lax
 from jaxtyping import Array, PyTree
-from tqdm import tqdm
 
 from .. import _kernels as la
-from .._core import Function
+from .._core import Function, progress_bar
 from .._optimize import Curvature, Point, Search, Space, State, Status, when
 from .parameters import Coordinates
-
-_SECONDS_BEFORE_BAR = 2.0
 
 
 class Task(eqx.Module):
@@ -137,7 +134,7 @@ def from_the_host(task: Task, progress: bool) -> Ending:
     else:
         state, walk = _start(task)
 
-    with tqdm(desc="fit", unit=" steps", delay=_SECONDS_BEFORE_BAR, disable=not progress, leave=False) as bar:
+    with progress_bar("fit", progress) as bar:
         while int(state.status) < Status.CONVERGED:
             if walk is None:
                 value, gradient = map(np.asarray, _evaluate(loss, state.trial))

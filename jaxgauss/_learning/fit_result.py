@@ -11,11 +11,10 @@ from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from .. import _kernels as la
 from .._beliefs import Form, Gaussian, Matrices, Scalars, Vectors, apply, fresh, wrap
-from .._core import BeliefError, Checkable, flag, is_traced, poison, refuse
+from .._core import BeliefError, Checkable, digits, flag, is_traced, poison, refuse, table
 from .._optimize import MOST_SURVEYED, Curvature, Status
 from .faults import LearningFault
 from .parameters import Coordinates, Packing
-from .tables import digits, table
 
 _LEAST_LOADING = 0.01  # of a parameter in a direction that the loss leaves open, relative to the largest
 

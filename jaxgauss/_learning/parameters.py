@@ -14,7 +14,7 @@ from jaxtyping import Array, Float, PyTree
 
 from .. import _kernels as la
 from .._beliefs import Noise, Vectors, apply, normal
-from .._core import Checkable, Data, Inputs, flag, host_array, poison, refuse
+from .._core import Checkable, Data, Inputs, flag, host_array, poison, printable, refuse
 from .faults import LearningFault
 
 
@@ -166,7 +166,7 @@ class Packing(NamedTuple):
             jax.tree_util.keystr(path, simple=True, separator=".") for path, _ in jax.tree.leaves_with_path(params)
         ]
         for i, (kept, _) in zip(self.positions, self._places(), strict=True):
-            name = (paths[i] if paths[i].isprintable() else repr(paths[i])) or "params"
+            name = printable(paths[i]) or "params"
             yield from (name + (str(index) if index else "") for index in np.argwhere(kept).tolist())
 
 

@@ -222,7 +222,7 @@ def test_failure_warns_and_returns_the_best_parameters(dtype, loss, options, cau
 def test_progress_bar(monkeypatch, capsys):
     jg.fit(rosenbrock, [-1.2, 1.0])
     assert not capsys.readouterr().err
-    monkeypatch.setattr("jaxgauss._learning.driving._SECONDS_BEFORE_BAR", 0)
+    monkeypatch.setattr("jaxgauss._core.text._SECONDS_BEFORE_BAR", 0)
     jg.fit(rosenbrock, [-1.2, 1.0])
     assert "fit" in capsys.readouterr().err
 

@@ -1,6 +1,21 @@
-"""Estimates and their errors as plain text."""
+"""What is shown in a terminal: tables of estimates, and progress."""
+
+from typing import Any
 
 import numpy as np
+from tqdm import tqdm
+
+_SECONDS_BEFORE_BAR = 2.0
+
+
+def progress_bar(title: str, shown: bool) -> tqdm:
+    """A count of steps that appears only in a long run."""
+    return tqdm(desc=title, unit=" steps", delay=_SECONDS_BEFORE_BAR, disable=not shown, leave=False)
+
+
+def printable(label: Any) -> str:
+    """A user's label, with no control characters."""
+    return str(label) if str(label).isprintable() else repr(label)
 
 
 def table(rows: list[list[str]]) -> list[str]:
