@@ -193,7 +193,7 @@ def learn(problem: Problem, max_steps: int, on_step: Callable[[float], None]) ->
     theta.var[:count] = np.where(np.isnan(problem.known_var), theta.var[:count], problem.known_var)
     resolution = np.r_[digits, np.full(len(problem.groups), np.abs(digits / theta.loading).max())] ** 2
     x = balanced(model, x, free)
-    goal = Goal(model, Pool.of(layout, x, free, origin) if problem.pool else Pool(), free, relative, resolution)
+    goal = Goal(model, Pool.of(layout, x, free, origin, problem.pool), free, relative, resolution)
 
     def restated(x: np.ndarray) -> Sensors:
         return _restated(problem, layout, origin, relative, x)

@@ -64,7 +64,9 @@ def test_intervals_cover_every_kind_of_parameter(rng, tails):
         result = jg.calibrate(z, **options)
         away = result.bias_covariates[0] - 60
         truths = {"var": VAR * np.exp(NOISE_SLOPE * away), "bias": BIAS + BIAS_SLOPE * away, "gain": GAIN}
-        for name, truth in (truths | {"bias_slope": BIAS_SLOPE, "noise_slope": NOISE_SLOPE, "shared_var": SHARED}).items():
+        for name, truth in (
+            truths | {"bias_slope": BIAS_SLOPE, "noise_slope": NOISE_SLOPE, "shared_var": SHARED}
+        ).items():
             errors = getattr(result, f"{name}_se").ravel()
             scores.setdefault(name, []).extend((getattr(result, name).ravel() - truth)[errors > 0] / errors[errors > 0])
     for name, own in scores.items():
@@ -94,7 +96,9 @@ def test_a_gap_in_a_covariate_widens_the_belief(rng, gain):
     gaps = np.arange(8000) % 2 == 0
     options["bias_covariates"][gaps] = np.nan
     result = jg.calibrate(z, **options)
-    assert_allclose(result.var, jg.calibrate(z[~gaps], **options | {k: options[k][~gaps] for k in options if "cov" in k}).var)
+    assert_allclose(
+        result.var, jg.calibrate(z[~gaps], **options | {k: options[k][~gaps] for k in options if "cov" in k}).var
+    )
     assert 0.935 < covered(result.fused[gaps], truth[gaps]) < 0.965
 
 
@@ -252,7 +256,10 @@ def test_new_readings_by_label_from_a_saved_calibration_and_under_jit(rng, tmp_p
     assert back.to_frame().equals(result.to_frame()) and back.to_frame().loc["b", "var"] == result.var[1]
 
     long, given = z[:30].melt(ignore_index=False).sample(frac=1, random_state=0), dict.fromkeys(given, weather)
-    for got in back.fuse(z[list("edcba")][:30], **given), back.fuse(long.value, sensor=long.variable, item=long.index, **given):
+    for got in (
+        back.fuse(z[list("edcba")][:30], **given),
+        back.fuse(long.value, sensor=long.variable, item=long.index, **given),
+    ):
         assert_allclose([got.mean, got.std], [want.mean[:30], want.std[:30]], rtol=1e-10)
     assert_allclose(back.fuse(z[["c", "b"]], **given).mean, back.fuse(z.assign(a=None, d=None, e=None), **given).mean)
 
