@@ -6,7 +6,7 @@ validation: {anchors: warn, omitted_files: warn}
 nav:
   - index.md
   - Concepts: [beliefs.md, algebra.md]
-  - Tasks: [learning.md, training.md, laplace.md, chains.md, graphs.md, ecosystem.md, devices.md]
+  - Tasks: [calibration.md, learning.md, training.md, laplace.md, chains.md, graphs.md, ecosystem.md, devices.md]
   - Look up: [refusals.md, performance.md, architecture.md, reference.md]
 markdown_extensions: [pymdownx.superfences]
 plugins:

@@ -1,6 +1,6 @@
 """Pictures of beliefs, on matplotlib: install the `plot` extra.
 
-Each function draws on `ax`, or on the current axes, and returns them; `residuals` makes its own. Other keywords go to matplotlib.
+Each function but `residuals` draws on `ax`, or on the current axes, and returns them. Other keywords go to matplotlib.
 """
 
 import datetime
@@ -145,19 +145,16 @@ def residuals(
     chosen = list(result.sensors if sensors is None else sensors)
     if not 0 < len(chosen) <= MAX_PANELS or any(label not in result.sensors for label in chosen):
         raise ValueError(f"sensors must name 1 to {MAX_PANELS} of the calibration's sensors, got {chosen[:30]}.")
-    (k,), wide = coordinates(index, result.var[0].size), result._row_items is None
+    (k,), rows = coordinates(index, result.var[0].size), result._row_items
+    wide, rows = rows is None, np.arange(len(result.items)) if rows is None else rows
     values, flagged = (x if result.var.ndim == 1 else x[..., k] for x in (result.residuals, result.outliers))
-    x = (
-        np.asarray(result.items if wide else result.items[result._row_items])
-        if against is None
-        else np.asarray(against)
-    )
+    x = result.items[rows] if against is None else np.asarray(against)
     if x.shape != values.shape[:1]:
         raise ValueError(
             f"against must have a value for each of the {len(values)} rows of the readings, got {x.shape}."
         )
     if x.dtype.kind in "OUS" and not isinstance(x[0], numbers.Real | datetime.date):
-        x = np.arange(len(x)) if wide or against is not None else result._row_items
+        x = rows if against is None else np.unique(x.astype(str), return_inverse=True)[1]
     x, owner = np.broadcast_arrays(x[:, None] if wide else x, result._row_sensors)
 
     size = 8, 0.6 + 1.3 * len(chosen)

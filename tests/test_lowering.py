@@ -48,6 +48,7 @@ OPERATIONS = {
     "__getitem__": lambda z, cov: belief(z, cov)[z.argmax(0)].mean,
     "measurement fuse": lambda z, cov: jg.fuse([jg.fuse(jg.measurement(z, cov=c)) for c in (cov, cov[0])]).mean,
     "fuse_by": lambda z, cov: jg.fuse_by(jg.measurement(z, std=cov[:, 0]), z.argmax(1), 30).log_evidence,
+    "outliers": lambda z, cov: jg.fuse(belief(z, cov), robust=True).mean * jg.outliers(belief(z, cov)).any(),
     "where is_proper check": lambda z, cov: (
         jg.check(jg.where(belief(z, cov).is_proper(), belief(z, cov), belief(-z, cov))).mean
     ),

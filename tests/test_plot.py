@@ -1,3 +1,4 @@
+import matplotlib.pyplot as plt
 import numpy as np
 import pytest
 from matplotlib.figure import Figure
@@ -43,6 +44,21 @@ def test_calibration(ax, rng):
     assert [label.get_text() for label in ax.get_yticklabels()] == names
     bars = np.array(ax.collections[0].get_segments())[:, :, 0]
     assert_allclose(bars, result.var[:, None] + 1.959964 * result.var_se[:, None] * [-1, 1], rtol=1e-6)
+
+
+def test_residuals_have_a_panel_for_each_sensor(rng):
+    names, z = [r"$\bad$", "b", "c"], rng.normal(size=(300, 1)) + rng.normal(size=(300, 3))
+    z[7, 0] = 50
+    wide = jg.calibrate(z, sensor=names, robust=True)
+    long = jg.calibrate(z.ravel(), sensor=names * 300, item=np.arange(900) // 3, robust=True)
+    for result in (wide, long):
+        axes = plot.residuals(result)
+        axes[0].figure.canvas.draw()
+        assert [ax.get_ylabel() for ax in axes] == names and axes[0].lines[1].get_xdata().tolist() == [7]
+        assert_allclose(axes[1].lines[0].get_ydata(), wide.residuals[:, 1], atol=1e-6)
+        plt.close(axes[0].figure)
+    with pytest.raises(ValueError, match="300 rows"):
+        plot.residuals(wide, against=[1, 2])
 
 
 def test_a_track_has_its_band(ax):

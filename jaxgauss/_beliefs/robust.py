@@ -4,6 +4,7 @@ import math
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
@@ -16,13 +17,13 @@ from .stored import Stored
 OUTLIER_GATE = 0.9999  # the probability that a sound reading passes
 
 
-def weights(stored: Stored, ids: Int[Array, "..."], groups: int) -> Float[Array, "*batch"]:
+def weights(stored: Stored, ids: Int[Array | np.ndarray, "..."], groups: int) -> Float[Array, "*batch"]:
     """The power to which each reading counts in its group. `ids` is as for `fuse_by`."""
     return _weights(groups, lax.stop_gradient(stored), ids)
 
 
 @la.compiled_wide(0)
-def _weights(groups: int, stored: Stored, ids: Array) -> Array:
+def _weights(groups: int, stored: Stored, ids: Array | np.ndarray) -> Array:
     shape, dtype = stored.fault.shape, stored.fault.dtype
     inner = math.prod(shape[ids.ndim :])  # each further batch member has groups of its own
     ids = jnp.broadcast_to(ids.reshape(-1, 1).astype(jnp.int32), (ids.size, inner))

@@ -43,7 +43,7 @@ def saveable[T: type](kind: T) -> T:
 
 
 def save(path: str | os.PathLike, value: Any) -> None:
-    """Write beliefs, linear models and calibrations to the file `path`, with all their digits. Every later release can `load` it.
+    """Write beliefs, linear models and calibrations to `path`, with all their digits. Later releases can `load` it.
 
     `value` is one of them, or lists, tuples and dicts of them, which may also hold arrays, numbers, strings and None.
 

@@ -62,7 +62,7 @@ def calibrate(
     if operator.index(max_steps) < 1:
         raise ValueError(f"max_steps must be at least 1, got {max_steps}.")
     table = read(readings, sensor, item)
-    known, (groups, members), reads = _known(table, known_var), _groups(table, shared), table.count > 0
+    known, (groups, members), reads = _known(table, known_var), _groups(table, shared), table.counts > 0
     if not reads.any(1).all():
         raise BeliefError(f"cannot identify {names(table.sensors, ~reads.any(1))}: no readings. Leave them out.")
     if reference is None:
@@ -93,7 +93,7 @@ def calibrate(
             groups=[groups[g] for g in np.flatnonzero(kept)],
             members=members[np.ix_(own, kept)],
             known_var=known[own, k],
-            reference=codes[first] if own[first] else 0,
+            reference=int(codes[first]) if own[first] else 0,
             of_bias=scales[0],
             of_noise=scales[1],
             bias=bool(bias),
@@ -136,7 +136,7 @@ def _position(table: Readings, argument: str, label: Hashable) -> int:
 
 
 def _known(table: Readings, known_var: Any) -> Float[np.ndarray, "sensors dim"]:
-    known = np.full(table.count.shape, np.nan)
+    known = np.full(table.counts.shape, np.nan)
     if known_var is not None and not hasattr(known_var, "items"):
         raise TypeError(f"known_var must map sensors to variances, as in {{{table.sensors[0]!r}: 0.25}}.")
     for label, given in () if known_var is None else known_var.items():

@@ -95,20 +95,24 @@ class Calibration(Checkable):
         residuals, outliers = np.full(table.values.shape, np.nan), np.zeros(table.values.shape, bool)
         items, remarks = [], []
         for k, own in enumerate(learned):
-            (column, rows), fleet = table.column(k, *covariates), Fleet(own.sensors, members, *scales, own.outlier_rate)  # pyright: ignore[reportCallIssue]
+            column, rows = table.column(k, *covariates)
+            fleet = Fleet(own.sensors, members, scales[0], scales[1], own.outlier_rate)
             screened = screen(fleet, column, wary=not options["robust"])
             residuals[rows, k], outliers[rows, k] = screened[:2]
             items.append(_fused(fleet, column, len(table.items), screened if options["robust"] else None))
             remarks += diagnose(table.sensors, fleet, column, screened, options["robust"], table.where(k))
+        prior: Any = {
+            name: stacked(getattr(sensors, name), 0) if options["gain"] else None for name in Sensors._fields[6:]
+        }
         return Calibration(
             sensors=table.sensors,
             items=table.items,
             reference=table.sensors[reference],
             shared=groups,
-            count=stacked(table.count.T),
+            count=stacked(table.counts.T),
             **{name: stacked(getattr(sensors, name)) for name in _WITH_ERRORS},
             **{f"{name}_se": stacked(getattr(errors, name)) for name in _WITH_ERRORS},
-            **{name: stacked(getattr(sensors, name), 0) if options["gain"] else None for name in Sensors._fields[6:]},
+            **prior,
             outlier_rate=stacked([own.outlier_rate for own in learned]),
             residuals=table.like_given(residuals, np.nan),
             outliers=table.like_given(outliers, False),
@@ -199,7 +203,7 @@ class Calibration(Checkable):
             raise ValueError(
                 f"the readings must have {dim} coordinates, as the calibration has, got {table.values.shape[1]}."
             )
-        if (unread := (table.count > 0) & (self.count.reshape(-1, dim) == 0)).any():
+        if (unread := (table.counts > 0) & (self.count.reshape(-1, dim) == 0)).any():
             k = int(unread.any(0).argmax())
             raise ValueError(f"the calibration knows nothing of {names(self.sensors, unread[:, k])}{table.where(k)}.")
         given = (

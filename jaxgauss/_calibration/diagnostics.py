@@ -22,8 +22,8 @@ def _outliers(labels: list, column: Column, screened: Screened, where: str) -> l
     if not (chosen := far | (found > 3 + expected + _CLEAR * np.sqrt(expected))).any():
         return []
     return [
-        f"{found[chosen].sum()} readings of {names(labels, chosen)}{where} are outliers, which inflate the variance and "
-        "pull the fused beliefs. Pass robust=True to take away their weight."
+        f"{found[chosen].sum()} readings of {names(labels, chosen)}{where} are outliers, which inflate the variance "
+        "and pull the fused beliefs. Pass robust=True to take away their weight."
     ]
 
 
@@ -74,7 +74,8 @@ def _correlated(labels: list, column: Column, system: System, posterior: Posteri
         return []
     return [
         f"the residuals of sensors {'; '.join(f'{a!r} and {b!r}' for a, b in pairs)}{where} are correlated, so the "
-        f"fused beliefs are too confident. Name sensors with a common error, as in shared={pairs[:1]}, or try gain=True."
+        f"fused beliefs are too confident. Name sensors with a common error, as in shared={pairs[:1]}, or "
+        "try gain=True."
     ]
 
 

@@ -113,7 +113,7 @@ def _root(goal: Goal, estimate: Estimate) -> Matrix:
 
 
 def _errors(goal: Goal, estimate: Estimate, restated: Callable[[np.ndarray], Sensors]) -> Sensors:
-    """The larger of Fisher's errors and the sandwich's, which holds for heavy tails but is too small for few readings."""
+    """The larger of Fisher's errors and the sandwich's, which hold for heavy tails but not for few readings."""
     x, theta = estimate.x, goal.model.layout.split(estimate.x)
     root = _root(goal, estimate)
     scatter = root.T @ goal.pool.added_to(goal.model.scatter(theta, estimate.posterior), x) @ root

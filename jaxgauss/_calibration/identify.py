@@ -82,8 +82,8 @@ def require_identified(
     loose = _undetermined(model, free) if any(part.any() for part in loose) else loose
     count, unlinked = len(sensors), loose.mean[:-1, 0] & ~loose.mean[:-1, 1:].any(1)
     if model.layout.gain:  # a shared prior would tie unlinked groups together on nothing but that assumption
-        cells = sparse.csr_array((np.ones(len(model.column.item)), (model.column.item, model.column.sensor)))
-        cells.resize(cells.shape[0], count)
+        item, sensor = model.column.item, model.column.sensor
+        cells = sparse.csr_array((np.ones(len(item)), (item, sensor)), (item.max() + 1, count))
         component = csgraph.connected_components(cells.T @ cells, directed=False)[1]
         unlinked = component != component[reference]
 
@@ -94,7 +94,7 @@ def require_identified(
     ]
     for kind, slopes, given in zip(("bias", "noise"), (loose.mean[:-1, 1:], loose.noise), covariates, strict=True):
         problems += [(f"{kind} slope in {name!r}", "slope", own) for name, own in zip(given, slopes.T, strict=True)]
-    sound = ~np.any([chosen for *_, chosen in problems], 0)
+    sound = ~np.stack([chosen for *_, chosen in problems]).any(0)
     lines = [
         f"cannot identify the {what} of {names(sensors, chosen)}{where}. {_CURES[cure]}"
         for what, cure, chosen in problems

@@ -18,7 +18,7 @@ _SETTLED = 0.02  # relative change of a prior's variance
 class _Family(NamedTuple):
     """One kind of parameter."""
 
-    index: Codes  # of each sensor's
+    places: Codes  # of each sensor's
     learned: Bool[np.ndarray, " sensors"]
     role: str  # "mean", "noise" or "var"
     guess: float  # at the prior's variance, which counts as one sensor's worth
@@ -27,7 +27,7 @@ class _Family(NamedTuple):
 
     def deviations(self, x: Vector) -> tuple[Codes, Vector, Vector]:
         """The learned parameters' places, their deviations from the fleet's average, and the derivatives of those."""
-        index = self.index[self.learned]
+        index = self.places[self.learned]
         values, slope = (np.log(x[index]), 1 / x[index]) if self.role == "var" else (x[index] + self.origin, index**0)
         return index, values - values.mean(), slope
 
@@ -47,7 +47,7 @@ class Pool(NamedTuple):
         kinds += [(index.var[:count], unknown, "var", 0.5, 0.0)]
         kinds += [(own, unknown, "noise", 0.1, 0.0) for own in index.noise.T]
         families = (_Family(own, learned, role, guess, guess, shift) for own, learned, role, guess, shift in kinds)
-        return Pool(tuple(x for x in families if wanted and free[x.index].sum() > 1), np.zeros(count))
+        return Pool(tuple(x for x in families if wanted and free[x.places].sum() > 1), np.zeros(count))
 
     def log_prior(self, x: Vector) -> tuple[float, Vector]:
         """With its gradient."""

@@ -64,7 +64,7 @@ class Readings(NamedTuple):
         return len(self.shape) == 2
 
     @property
-    def count(self) -> Int[np.ndarray, "sensors dim"]:
+    def counts(self) -> Int[np.ndarray, "sensors dim"]:
         return np.stack([np.bincount(self.sensor[x == x], minlength=len(self.sensors)) for x in self.values.T], 1)
 
     def where(self, k: int) -> str:

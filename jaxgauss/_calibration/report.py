@@ -27,7 +27,7 @@ def _outliers(result: "Calibration") -> np.ndarray:
     return found
 
 
-def _cells(value: float, error: float, held: str) -> list[str]:
+def _cells(value: Any, error: Any, held: str) -> list[str]:
     if np.isnan(value):
         return ["", ""]
     return [digits(value, error), "at zero" if np.isnan(error) else f"{error:.2g}" if error else held]

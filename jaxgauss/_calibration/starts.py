@@ -26,7 +26,7 @@ def start_flat(model: SensorModel, free: Mask) -> Vector:
 
 
 def balanced(model: SensorModel, x: Vector, free: Mask) -> Vector:
-    """`x` with variances that suit each sensor's residuals, by Fellner and Schall's fixed point. Scoring is slow from afar."""
+    """`x` with variances that suit each sensor's residuals, by a fixed point, since scoring is slow from afar."""
     theta, learned = model.layout.split(x := x.copy()), model.layout.split(free).var
     rows = model.variance_of_row >= 0
     own = model.variance_of_row[rows]

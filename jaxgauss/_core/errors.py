@@ -40,7 +40,7 @@ class Cause(IntEnum):
         return cause
 
 
-def _explain(code: int) -> str:
+def explain(code: int) -> str:
     enable = ' Or use float64, with jax.config.update("jax_enable_x64", True).'
     widen = ' Or compute in float64, with working_precision("float64"), on a device that has it.'
     return _EXPLANATIONS.get(code, "its leaves were changed, so it is no longer a belief.").format(
@@ -90,7 +90,7 @@ def refuse[T](what: str, value: T, fault: Float[Array, "*batch"], detail: Callab
     bad = np.argwhere(codes != 0)
     index = tuple(bad[0].tolist())
     place = f" at batch index {list(index)} ({len(bad)} of {codes.size} members)" if index else ""
-    raise BeliefError(f"{what} refused{detail(index) if detail else ''}{place}: {_explain(codes[index].item())}")
+    raise BeliefError(f"{what} refused{detail(index) if detail else ''}{place}: {explain(codes[index].item())}")
 
 
 def remembered[T](result: Any, key: Any, compute: Callable[[], T]) -> T:

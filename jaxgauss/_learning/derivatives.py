@@ -12,33 +12,37 @@ from jaxtyping import Array, Bool, Float
 
 from .. import _kernels as la
 from .._core import Function, bypassed, with_implicit_derivative
+from .._optimize import MOST_SURVEYED, Curvature
 
 Vector = Float[Array, " n"]
 
 
 class _Stationary(eqx.Module):
-    """The gradient is zero, over the parameters that have a scale."""
+    """The gradient is zero along the rows of `basis`, in which the Hessian is near the identity.
+
+    A basis of one axis is a diagonal one.
+    """
 
     loss: Function
-    scales: Vector
+    basis: Array
 
     def residual(self, x: Vector) -> Vector:
-        return jnp.where(self.scales > 0, jax.grad(self.loss)(x), 0)
+        return jax.grad(self.loss)(x)
 
     def solve(self, x: Vector, b: Vector) -> Vector:
-        """H⁻¹b by conjugate gradients, in the units `scales`. It is NaN where they fail."""
-        tolerance, scales = float(jnp.finfo(x.dtype).eps) ** 0.5, self.scales
+        """H⁻¹b by conjugate gradients. It is NaN where they fail."""
+        info, times = jnp.finfo(x.dtype), jnp.multiply if self.basis.ndim == 1 else la.matvec
 
         def hessian(v: Vector) -> Vector:
-            return scales * jax.jvp(self.residual, (x,), (scales * v,))[1]
+            return times(self.basis, jax.jvp(self.residual, (x,), (times(self.basis.T, v),))[1])
 
         def checked(hessian: Callable[[Vector], Vector], b: Vector) -> Vector:
-            size = jnp.maximum(jnp.abs(b).max(), jnp.finfo(x.dtype).tiny)
-            v, _ = cg(hessian, b / size, tol=tolerance**1.75, maxiter=10 * len(x) + 100)
-            solved = jnp.abs(hessian(v) - b / size).max() <= 10 * tolerance
+            size = jnp.maximum(jnp.abs(b).max(), info.tiny)
+            v, _ = cg(hessian, b / size, tol=float(info.eps) ** 0.8, maxiter=10 * len(x) + 100)
+            solved = jnp.abs(hessian(v) - b / size).max() <= float(info.eps) ** 0.25
             return jnp.where(b.any(), jnp.where(solved, v * size, jnp.nan), 0)
 
-        return scales * lax.custom_linear_solve(hessian, scales * b, checked, symmetric=True)
+        return times(self.basis.T, lax.custom_linear_solve(hessian, times(self.basis, b), checked, symmetric=True))
 
 
 @jax.custom_jvp
@@ -62,10 +66,12 @@ def _unless(differentiable: Array | bool, bypass: Array) -> Array:
 
 
 def differentiable(
-    loss: Function, x: Vector, value: Array, scales: Vector, converged: Bool[Array, ""]
+    loss: Function, x: Vector, value: Array, curvature: Curvature, converged: Bool[Array, ""]
 ) -> tuple[Vector, Array, Array]:
     """The minimum and its value with their derivatives, which a failed fit has not; and a zero that has none."""
+    open_ended = (curvature.flat | curvature.sinking)[:, None] | (curvature.scales == 0)[None] | curvature.bound[None]
+    basis = jnp.where(open_ended, 0, curvature.modes) if len(x) <= MOST_SURVEYED else curvature.scales
     loss, bypass = bypassed(loss, (~converged).astype(x.dtype))
-    x = la.held_where(~converged, with_implicit_derivative(_Stationary(loss, scales), x))
+    x = la.held_where(~converged, with_implicit_derivative(_Stationary(loss, basis), x))
     zero = _unless(converged, bypass)
     return x + zero, _value_at(loss, x, value) + zero, _unless(False, bypass)

@@ -120,7 +120,13 @@ def _step(task: Task, carry: tuple[State, _Walk | None]) -> tuple[State, _Walk |
 
 @la.compiled()
 def in_one_loop(task: Task) -> Ending:
-    state, _ = la.pooled_loop(lambda carry: carry[0].running, _step, task, _start(task))
+    def going(carry: tuple[State, Any]) -> Array:
+        return carry[0].running
+
+    if task.optimizer is None:
+        state, _ = la.pooled_loop(going, _step, task, _start(task))
+    else:  # an optimiser may close over a batch of its own, such as learning rates
+        state, _ = lax.while_loop(going, partial(_step, task), _start(task))
     return lax.stop_gradient(la.wide(partial(_ending, task.search.dtype), state))
 
 

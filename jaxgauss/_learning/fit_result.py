@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from .. import _kernels as la
 from .._beliefs import Form, Gaussian, Matrices, Scalars, Vectors, apply, fresh, wrap
-from .._core import BeliefError, Checkable, digits, flag, is_traced, poison, refuse, table
+from .._core import BeliefError, Checkable, answer, digits, explain, flag, is_traced, refuse, table, worst
 from .._optimize import MOST_SURVEYED, Curvature, Status
 from .faults import LearningFault
 from .parameters import Coordinates, Packing
@@ -41,9 +41,10 @@ class Errors(NamedTuple):
     modes: Float[Array, "*batch n n"]
     determined: Bool[Array, "*batch n"]
     bound: Bool[Array, "*batch n"]
+    fault: Float[Array, "*batch"]
 
     @staticmethod
-    def of(coordinates: Coordinates, x: Array, found: Curvature, zero: Array) -> "Errors":
+    def of(coordinates: Coordinates, x: Array, found: Curvature, converged: Array, zero: Array) -> "Errors":
         """By the delta method. `zero` is added to what has no derivative."""
         scales = jnp.where(found.scales > 0, found.scales, 0)
         both = jnp.concatenate([found.modes, jnp.diag(scales)])
@@ -52,7 +53,8 @@ class Errors(NamedTuple):
         largest = jnp.where(scales[None] > 0, jnp.abs(found.modes) / scales[None], 0).max(1, keepdims=True)
         real = jnp.abs(modes) > _LEAST_LOADING * largest * jnp.abs(axes).sum(0, keepdims=True)
         modes = jnp.where(found.determined[:, None] | real | found.bound[None], modes, 0)
-        return Errors(coordinates.values(x) + zero, modes + zero, found.determined, found.bound)
+        fault = worst(flag(~converged, LearningFault.UNCONVERGED, x.dtype), flag(found.rough, LearningFault.ROUGH_LOSS))
+        return Errors(coordinates.values(x) + zero, modes + zero, found.determined, found.bound, fault)
 
     @property
     def std(self) -> Float[Array, "*batch n"]:
@@ -88,21 +90,21 @@ class FitResult(Checkable):
 
     @property
     def std(self) -> PyTree:
-        """Standard errors, shaped like `params`. Refused if the search did not converge.
+        """Standard errors, shaped like `params`. Refused if the search did not converge, or the loss is rough.
 
         One is infinite if the loss does not determine that parameter, and NaN if the parameter is at its bound, as a
         variance is at zero. The others then hold with it left open, or fixed at the bound.
         """
-        return self._packing.like(self.params, refuse("std", *_std(self._measured("std"), self.converged)))
+        return self._packing.like(self.params, refuse("std", *_std(self._measured("std"))))
 
     @property
     def belief(self) -> Gaussian:
         """Laplace's approximation to exp(−loss), over the parameters in the order of the rows of `summary`.
 
-        It is flat along what the loss does not determine or holds at a bound. Refused if the search did not converge.
+        It is flat along what the loss does not determine or holds at a bound. Refused where `std` is.
         """
-        estimate, modes, determined, _ = self._measured("belief")
-        parts = Vectors(estimate), Matrices(modes), Vectors(determined), Scalars(self.loss), Scalars(self.converged)
+        estimate, modes, determined, _, fault = self._measured("belief")
+        parts = Vectors(estimate), Matrices(modes), Vectors(determined), Scalars(self.loss), Scalars(fault)
         stored = apply(_form, estimate.dtype, **dict(zip("abcde", parts, strict=True)))
         return wrap(refuse("belief", stored, stored.fault))
 
@@ -112,12 +114,14 @@ class FitResult(Checkable):
         if is_traced(self) or self.converged.ndim:
             raise ValueError("summary is for one fit, outside jit. Pick one with jax.tree.map(lambda x: x[i], fits).")
         rows, status = [["parameter", "estimate", "s.e."]], Status(int(self._status))
-        stds = np.asarray(_std(errors, self.converged)[0], float)
+        stds = np.asarray(_std(errors)[0], float)
         for name, value, std in zip(self._packing.names(self.params), errors.estimate.tolist(), stds, strict=True):
             text = "undetermined" if std == math.inf else "at its bound" if math.isnan(std) else f"{std:.2g}"
-            rows.append([name, digits(value, std), text if self.converged else ""])
+            rows.append([name, digits(value, std), "" if errors.fault else text])
         ending = f"loss {float(self.loss):.8g}, {'' if self.converged else 'not '}converged after {self.steps} steps"
-        return "\n".join([*table(rows), ending + ("" if self.converged else f": {EXPLANATIONS[status]}")])
+        if errors.fault:
+            ending += f": {explain(int(errors.fault)) if self.converged else EXPLANATIONS[status]}"
+        return "\n".join([*table(rows), ending])
 
     def __repr__(self) -> str:
         return f"FitResult(params={self.params}, loss={self.loss}, converged={self.converged}, steps={self.steps})"
@@ -134,14 +138,16 @@ class FitResult(Checkable):
 
 
 @la.compiled()
-def _std(errors: Errors, converged: Array) -> tuple[Array, Array]:
-    return poison(errors.std, fault := flag(~converged, LearningFault.UNCONVERGED)), fault
+def _std(errors: Errors) -> tuple[Array, Array]:
+    return answer(errors.std, errors.fault)
 
 
-def _form(estimate: Array, modes: Array, determined: Array, loss: Array, converged: Array) -> Form:
+def _form(estimate: Array, modes: Array, determined: Array, loss: Array, fault: Array) -> Form:
     """The rows of the modes' inverse are independent standard normals, or flat."""
-    good, eye = (converged > 0) & la.all_finite(estimate, modes, loss), jnp.eye(len(modes), dtype=modes.dtype)
+    good, eye = (fault == 0) & la.all_finite(estimate, modes, loss), jnp.eye(len(modes), dtype=modes.dtype)
     estimate, loss, modes = la.patch(~good, 0.0, estimate), la.patch(~good, 0.0, loss), la.patch(~good, eye, modes)
     white = la.general_inverse(modes.T)[0] * determined[:, None]
     precision = la.mirrored(la.matmul(white.T, white))
-    return fresh(estimate, -loss, jnp.zeros_like(estimate), precision, flag(~good, LearningFault.UNCONVERGED))
+    return fresh(
+        estimate, -loss, jnp.zeros_like(estimate), precision, worst(fault, flag(~good, LearningFault.ROUGH_LOSS))
+    )

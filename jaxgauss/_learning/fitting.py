@@ -128,6 +128,6 @@ def _result(packing: Packing, loss: Function | None, learned: PyTree, ending: En
     (x, value, curvature, steps, status), coordinates, zero = ending, Coordinates(learned), jnp.zeros_like(ending.value)
     converged = status == int(Status.CONVERGED)
     if loss is not None:
-        x, value, zero = differentiable(loss, x, value, curvature.scales, converged)
-    errors = Errors.of(coordinates, ending.x, curvature, zero) if packing.size <= MOST_SURVEYED else None
+        x, value, zero = differentiable(loss, x, value, curvature, converged)
+    errors = Errors.of(coordinates, ending.x, curvature, converged, zero) if packing.size <= MOST_SURVEYED else None
     return FitResult(coordinates.params(x), value, converged, steps, status, errors, packing)

@@ -15,9 +15,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Int
 
-from .either import choose, namespace, when
+from .either import choose, namespace, over, when
 from .site import STRIDE, Flag, Point, Scalar, Site, Space, Vector
-from .survey import Rows, Survey
+from .survey import LONG, Rows, Survey
 
 Count = Int[Any, ""]
 
@@ -124,15 +124,18 @@ class Search:
         return s._replace(survey=s.survey.anew(self._site(s), ~s.idle), origin=s.here, lowest=s.here)
 
     def _probed(self, s: State, new: Point) -> State:
-        lowest = choose(new.finite & (new.value < s.lowest.value), new, s.lowest)
+        near = (s.survey.passes == 0) | (abs(new.x - s.here.x) <= LONG * s.survey.lengths).all()
+        lowest = choose(new.finite & near & (new.value < s.lowest.value), new, s.lowest)
         return s._replace(survey=s.survey.turn(self._site(s), new), lowest=lowest)
 
     def _descending(self, s: State) -> State:
         """A mode that may be flat is left out unless it promises a fair share, or rounding would drift far along it."""
         xp, found, steps = namespace(s.here.x), s.survey.found, max(20, 10 * len(s.here.x))
-        promises = (found.modes @ s.here.gradient) ** 2
-        used = ~found.flat | (promises > 0.3 * promises.sum() + self._negligible(s, _NOISE))
-        modes, site = found.modes * used[:, None], self._site(s)
+        lengths = over(abs(found.modes), found.scales).max(1) * found.flat
+        modes = found.modes / xp.maximum(lengths / LONG, 1)[:, None]
+        promises = (modes @ s.here.gradient) ** 2
+        used = ~found.flat | (promises > 0.3 * promises.sum() + self._negligible(s, 0.01))
+        modes, site = modes * used[:, None], self._site(s)
 
         # Levenberg's damping keeps a weak coordinate with no units from running off while a steep one is far from home.
         damping, moves = abs(s.here.gradient * site.reach * s.space.unitless).max(), site.strides(modes)

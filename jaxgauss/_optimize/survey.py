@@ -1,8 +1,8 @@
 """The curvature of a loss, from central differences of its gradient.
 
-The first pass probes the parameters one by one. If the Hessian that it finds is too ill-conditioned for the accuracy of
-the differences, the next pass probes along its eigenvectors, where it is close to the identity. A probe along which the
-loss is not quadratic is kept apart from the others.
+The first pass probes the parameters one by one. Each later pass probes along the eigenvectors of the one before, where
+the Hessian is close to the identity however ill-conditioned it is, and with longer steps. The survey ends when two
+passes agree, which they do not if the loss is rough. A probe along which the loss is not quadratic is kept apart.
 """
 
 from typing import Any, NamedTuple
@@ -18,9 +18,11 @@ Rows = Float[Any, "k n"]
 Mask = Bool[Any, " k"]
 
 MOST_SURVEYED = 500  # parameters; beyond that, two probes along the gradient only judge convergence
-_PASSES = 5
-_ACCURACY = 0.005  # that is sought of the Hessian, relatively, in every direction
-_MOST_NATS = 0.03  # of curvature along a probe that is lengthened for that
+_PASSES = 6
+_AGREEMENT = 0.1  # between two passes, relatively
+_GROWTH = 30  # of the curvature along a probe from one pass to the next
+_ENOUGH_NATS = 0.03  # of that curvature, from which it only doubles
+LONG = 1e3  # times the first pass's lengths: beyond that, rounding may pass for a change of the loss
 
 
 class Curvature(NamedTuple):
@@ -31,7 +33,8 @@ class Curvature(NamedTuple):
     flat: Mask  # it may be level
     sinking: Mask  # it falls as a logarithm does, with no end in sight
     scales: Vector  # each parameter's deviation with the others held, or zero if the loss ignores it
-    bound: Bool[Any, " n"]  # the logarithms whose optimum is minus infinity
+    bound: Bool[Any, " n"]  # the logarithms whose optimum is infinite
+    rough: Flag  # whether the passes never agreed
 
     def magnitude(self, site: Site) -> Scalar:
         """The size of the terms behind the loss, whose own value may be near zero by chance."""
@@ -74,7 +77,7 @@ class Survey(NamedTuple):
             blocked=no,
             hasty=no,
             done=no,
-            found=Curvature(modes, none, none, none, 0 * x, xp.zeros(len(x), bool)),
+            found=Curvature(modes, none, none, none, 0 * x, xp.zeros(len(x), bool), no),
         )
 
     def anew(self, site: Site, hasty: Flag) -> "Survey":
@@ -87,7 +90,11 @@ class Survey(NamedTuple):
             steps = site.share**0.5 * over(steps, abs(steps / site.reach).max(1, keepdims=True))
         wanted = blank.wanted + site.share * self.found.magnitude(site)
         return blank._replace(
-            steps=steps, wanted=wanted, probe=Probe.along(site, steps[0]), hasty=hasty, found=self.found
+            steps=steps,
+            wanted=wanted,
+            probe=Probe.along(site, steps[0]),
+            hasty=hasty,
+            found=self.found,
         )
 
     def trial(self, site: Site) -> Vector:
@@ -100,7 +107,7 @@ class Survey(NamedTuple):
 
 
 def _with_both_ends(site: Site, s: Survey, behind: Point) -> Survey:
-    longest = site.xp.where(s.passes == 0, site.reach / site.eps, s.lengths * min(site.eps**-0.75, 1e8))
+    longest = site.xp.where(s.passes == 0, site.reach / site.eps, s.lengths * min(site.eps**-0.75, 1e6))
     difference, again, probe = judge(site, s.probe, s.ahead, behind, s.wanted[s.row], longest)
 
     def record(s: Survey) -> Survey:
@@ -120,6 +127,7 @@ class _Sorted(NamedTuple):
     curvatures: Float[Any, " k"]
     coupled: Mask
     sinking: Mask
+    agrees: Flag  # with the pass before
 
 
 def _sort(site: Site, s: Survey) -> _Sorted:
@@ -128,10 +136,21 @@ def _sort(site: Site, s: Survey) -> _Sorted:
     curvatures = xp.diagonal(hessian)
     sizes, measured = abs(curvatures), s.seen.quadratic & (curvatures != 0)
     measured &= (s.passes == 0) | (sizes > s.wanted / 100) | (logs > 0)  # or even the longest step was too short
-    # Along a level valley that bends, the gradient across it is even in the step.
-    across = over(abs(steps @ s.seen.bend.T) * measured[:, None], xp.sqrt(sizes)[:, None]).max(0)
-    sinking = measured & (logs > 0) & (slopes * logs > 0.25 * sizes)
-    coupled = measured & (across < CROOKED * xp.sqrt(sizes)) & ~sinking
+    sinking = measured & (logs > 0) & (xp.where(curvatures > 0, abs(slopes), slopes) * logs > 0.25 * sizes)
+
+    # Two things give away a direction that seemed flat and is. Along a level valley that bends, the gradient across it
+    # is even in the step. And along a very long step, even the rounding of the gradient is large.
+    known, suspect, roots = s.found.determined & (s.passes > 0), s.found.flat & (s.passes > 0), xp.sqrt(sizes)
+    errors = abs(steps @ s.seen.bend.T)
+    errors = over(xp.maximum(xp.maximum(errors, errors.T), abs(hessian - hessian.T)), roots[:, None] * roots)
+    coupled = measured & ~sinking & ~(suspect & ((errors * known).max(1) >= CROOKED))
+
+    # Each step is a multiple of the last pass's mode, which says what its curvature should be.
+    multiples = over(abs(steps / s.lengths).max(1), abs(s.found.modes / s.lengths).max(1))
+    misses = abs(over(hessian, multiples[:, None] * multiples) - xp.eye(len(steps))) * (known[:, None] & known)
+    unexplained = ~(coupled | sinking | suspect) & (sizes > s.wanted / 30) & (logs < 0.5)
+    unexplained &= (over(abs(hessian.T), roots[:, None] * roots) * coupled).max(1) > _AGREEMENT  # so it would matter
+    agrees = (misses.max() < _AGREEMENT) & ~unexplained.any() & (s.passes > 0)
 
     # Where there is little curvature, the units still bound a Newton step.
     units = xp.sqrt(xp.maximum(sizes, abs(slopes) * xp.maximum(abs(site.strides(steps)).max(1), 0.25 * ~measured)))
@@ -139,13 +158,13 @@ def _sort(site: Site, s: Survey) -> _Sorted:
     crossed = over(abs(hessian), xp.where(units > 0, units, xp.sqrt(abs(hessian)).T).T).max(0)
     coupled, units = coupled | ((units == 0) & (crossed > 0)), xp.where(units > 0, units, crossed)
     scaled = xp.clip(xp.nan_to_num(over(hessian, units[:, None] * units)), -2, 2) * (coupled[:, None] & coupled)
-    return _Sorted(scaled, units, curvatures, coupled, sinking)
+    return _Sorted(scaled, units, curvatures, coupled, sinking, agrees)
 
 
 def _after_pass(site: Site, s: Survey) -> Survey:
     """The curvature from a whole pass, and the directions of the next."""
     xp, first, whole = site.xp, s.passes == 0, len(s.lengths) <= MOST_SURVEYED
-    scaled, units, curvatures, coupled, sinking = _sort(site, s)
+    scaled, units, curvatures, coupled, sinking, agrees = _sort(site, s)
 
     # What is apart gets an eigenvalue of its own, above the others, so that no eigenvector mixes it in.
     apart = xp.diag(xp.where(coupled, 0, 4 * len(units) + xp.arange(len(units))))
@@ -158,7 +177,7 @@ def _after_pass(site: Site, s: Survey) -> Survey:
     sizes = xp.maximum(xp.where(mixed, abs(values), 1), 0.1 * least)
     modes = vectors.T @ (s.steps / xp.where(units > 0, units, 1)[:, None]) / xp.sqrt(sizes)[:, None]
     modes = when(~first, lambda modes: _clear_of(flat, modes, s.lengths), modes)
-    flat |= (weights @ (~coupled & ~sinking) > 0.5) & ~first
+    flat |= (weights @ (~coupled & ~sinking & s.found.flat) > 0.5) & ~first
 
     scales, bound, lengths = site.reach * site.space.free, s.found.bound, s.lengths
     if whole:
@@ -169,11 +188,8 @@ def _after_pass(site: Site, s: Survey) -> Survey:
 
     # A mode is no finer than the floats allowed its parts to be.
     wanted = weights**2 @ xp.maximum(s.wanted, curvatures * coupled * first)
-    # The differences are about as wrong as they are asymmetric, and longer steps drown that noise.
-    error = abs(scaled - scaled.T).max() / xp.sqrt(sizes.min())
-    most = xp.minimum(VISIBLE * site.share * s.found.magnitude(site), _MOST_NATS)
-    noisy = (error > 3 * _ACCURACY) & (wanted < 0.5 * most) & mixed
-    wanted = xp.where(noisy, xp.minimum(wanted * (error / _ACCURACY) ** 2, most), wanted)
+    wanted *= xp.clip(over(_ENOUGH_NATS, wanted), 2, _GROWTH)
+    resolved = (determined | ~mixed).all() & (determined.sum() <= s.found.determined.sum())
 
     hasty = s.hasty & ((modes @ site.here.gradient) ** 2 @ ~flat > VISIBLE * s.wanted.max())
     return s._replace(
@@ -183,8 +199,8 @@ def _after_pass(site: Site, s: Survey) -> Survey:
         passes=s.passes + 1,
         blocked=s.blocked | (s.seen.blocked | (s.seen.steep & first)).any(),
         hasty=hasty,
-        done=((determined | ~mixed) & ~noisy).all() | hasty | (s.passes + 1 == _PASSES) | (not whole),
-        found=Curvature(modes, determined, flat, weights @ sinking > 0.5, scales, bound),
+        done=(agrees & (resolved | (s.passes >= 3))) | hasty | (s.passes + 1 == _PASSES) | (not whole),
+        found=Curvature(modes, determined, flat, weights @ sinking > 0.5, scales, bound, ~agrees),
     )
 
 

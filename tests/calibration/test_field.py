@@ -1,5 +1,7 @@
 """The optional parts of a calibration. All data is simulated."""
 
+from pathlib import Path
+
 import jax
 import numpy as np
 import pandas as pd
@@ -277,3 +279,13 @@ def test_new_readings_by_label_from_a_saved_calibration_and_under_jit(rng, tmp_p
         back.fuse(z.rename(columns={"b": "lidar"}), **given)
     with pytest.raises(ValueError, match="bias_covariates must hold.*humidity"):
         back.fuse(z)
+
+
+def test_a_file_of_version_1_opens():
+    """The file is of simulated readings, with every option on. It is never written again."""
+    saved = jg.load(Path(__file__).with_name("version_1.npz"))
+    result, given = saved["calibration"], dict.fromkeys(("bias_covariates", "noise_covariates"), saved["humidity"])
+    assert result.sensors == list("abcde") and result.shared == [("b", "c")] and result.outliers[3, 4]
+    for fused in (result.fused, result.fuse(saved["readings"], **given)):
+        assert_allclose(np.c_[fused.mean, fused.std], saved["moments"], rtol=1e-9)
+    assert "noise_slope[0]" in result.summary() and len(result.to_frame()) == 5

@@ -186,3 +186,48 @@ def test_a_batch_of_fits_in_the_float32_working_precision(rng):
         result = jax.vmap(lambda z: jg.fit(lambda p: normal(*p, z), (0.0, jg.Positive(1.0))))(z)
         assert_allclose(result.params[1], z.var(1), rtol=1e-3)
         assert_allclose(result.belief.std[:, 0], z.std(1) / 50**0.5, rtol=5e-3)
+
+
+def squares(p, design, y):
+    return 0.5 * ((design @ p - y) ** 2).sum()
+
+
+def test_a_dummy_for_every_level_spoils_no_slope(dtype):
+    for seed in range(15):
+        rng = np.random.default_rng(seed)
+        design = np.c_[rng.normal(size=100), np.ones(100), np.eye(3)[rng.integers(0, 3, 100)]]
+        result = jg.fit(squares, np.zeros(5), design, 1 + 2 * rng.normal(size=100))
+        assert_allclose(result.std, [np.linalg.norm(np.linalg.pinv(design)[0]), *[np.inf] * 4], rtol=0.01)
+        assert np.abs(result.params).max() < 1e4
+
+
+def test_derivatives_of_a_collinear_regression(dtype, rng):
+    design, y = np.vander(np.arange(2010, 2025, dtype=dtype), 2), rng.normal(size=15).astype(dtype)
+    got = jax.jacrev(lambda y: jg.fit(squares, np.zeros(2), design, y).params)(y)
+    want = np.linalg.pinv(design.astype(float))
+    assert_allclose(got / want[:, :1], want / want[:, :1], atol=2e-3)
+
+
+@pytest.mark.parametrize("dtype", [np.float32])
+def test_a_rough_loss_has_no_errors(dtype):
+    def loss(x):
+        """Its curvature at the minimum depends on the step that measures it."""
+        return 100 + (jnp.abs(x) ** 1.5).sum()
+
+    result = jg.fit(loss, [1.0, -2.0])
+    assert result.converged and "could not be measured" in result.summary()
+    with pytest.raises(jg.BeliefError, match="not smooth"):
+        _ = result.std
+
+
+def test_a_level_that_separates_a_logistic_regression_spoils_no_other(dtype, rng):
+    design = np.c_[np.ones(2000), rng.normal(size=2000), np.arange(2000) < 3]
+    y = ((rng.logistic(size=2000) < design[:, 1]) | (design[:, 2] > 0)).astype(float)
+    result = jg.fit(lambda b, x, y: (jnp.logaddexp(0, x @ b) - y * (x @ b)).sum(), np.zeros(3), design, y)
+    assert_allclose(result.std[:2], sm.Logit(y[3:], design[3:, :2]).fit(disp=False).bse, rtol=5e-3)
+    assert not result.std[2] < 50
+
+
+def test_a_batch_of_learning_rates():
+    fits = jax.vmap(lambda rate: jg.fit(lambda x: (x - 1) ** 2 + 1, 0.0, optimizer=optax.sgd(rate)))
+    assert_allclose(fits(jnp.array([0.1, 0.3])).params, 1, rtol=1e-6)
