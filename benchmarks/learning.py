@@ -25,6 +25,31 @@ def fleet(count, scale, sensors=200, per_item=5):
     return Case(learn, None, (values, sensor, item), jit=False, expected=var, tolerance=sampling_error)
 
 
+def field(count, scale, sensors=200, per_item=5):
+    """Gains, two covariates of bias and noise, ten groups of ten sensors with a shared error, and 1% of spikes."""
+    rng, items = np.random.default_rng(0), int(count * scale) // per_item
+    var, item = rng.uniform(0.5, 2, sensors), np.arange(items).repeat(per_item)
+    sensor, weather = rng.integers(0, sensors, len(item)), rng.normal(size=(items, 2))[item]
+    shared = np.c_[rng.normal(size=(items, 10)), np.zeros((items, sensors // 10 - 10))][item, sensor // 10]
+    values = rng.uniform(0.8, 1.2, sensors)[sensor] * (rng.normal(0, 5, items)[item] + shared)
+    values += rng.normal(size=sensors)[sensor] + (rng.normal(0, 0.3, (sensors, 2))[sensor] * weather).sum(1)
+    values += rng.normal(0, np.sqrt(var[sensor] * np.exp(0.2 * weather[:, 0]))) + 30 * (rng.random(len(item)) < 0.01)
+    options = {
+        "known_var": {sensors - 1: var[-1]},
+        "shared": [range(first, first + 10) for first in range(0, 100, 10)],
+        "gain": True,
+        "robust": True,
+        "pool": True,
+    }
+
+    def learn(values, sensor, item, weather):
+        covariates = {"bias_covariates": weather, "noise_covariates": weather}
+        return jg.calibrate(values, sensor=sensor, item=item, **covariates, **options).var
+
+    sampling_error = 12 * (sensors / len(item)) ** 0.5
+    return Case(learn, None, (values, sensor, item, weather), jit=False, expected=var, tolerance=sampling_error)
+
+
 def gains(scale):
     """Without gaps, the model with gains is factor analysis with one factor."""
     from statsmodels.multivariate.factor import Factor
@@ -43,5 +68,6 @@ def gains(scale):
 ROWS = [
     Row("calibrate 100k x 200", partial(fleet, 10**5)),
     Row("calibrate 1M x 200", partial(fleet, 10**6)),
+    Row("calibrate 1M x 200, every option", partial(field, 10**6), default=False),
     Row("statsmodels factor analysis", gains, default=False),
 ]

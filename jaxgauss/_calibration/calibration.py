@@ -17,6 +17,7 @@ from .faults import CalibrationFault
 from .fusing import Fleet, Screened, Sensors, screen
 from .identify import names
 from .readings import Column, Readings, read
+from .system import squared
 
 PerSensor = Float[np.ndarray, "sensors *dim"]
 Slopes = Float[np.ndarray, "sensors *dim covariates"]
@@ -299,7 +300,7 @@ def _fused(fleet: Fleet, column: Column, count: int, screened: Screened | None) 
         system, posterior = fleet.posterior(column, True, widening)
         read = len(system.items)
         items.mean[system.items], items.log_evidence[system.items] = posterior.mean[:read], posterior.log_evidence
-        items.var[system.items] = posterior.root.power(2).sum(0)[:read]
+        items.var[system.items] = squared(posterior.root).sum(0)[:read]
         items.var[column.item[s.var[column.sensor] == 0]] = 0
     return items
 

@@ -7,7 +7,7 @@ from .._beliefs import OUTLIER_GATE
 from .fusing import Fleet, Screened
 from .identify import names
 from .readings import Column
-from .system import Posterior, System, gram, one_block_each, scale_rows
+from .system import Posterior, System, gram, one_block_each, scale_rows, squared
 
 _SHORTEST_RUN = 10  # of equal readings, to count as stuck
 _CLEAR = 5  # deviations of a statistic
@@ -60,7 +60,7 @@ def _correlated(labels: list, column: Column, system: System, posterior: Posteri
     table = sparse.csr_array((weighted, (item, column.sensor)), (len(system.items), count))
     sensors = one_block_each(column.sensor, count, np.ones((size, 1)))
     expected = gram(scale_rows(posterior.spread, posterior.loading / posterior.var)[:size].T.tocsr() @ sensors)
-    excess, spread = np.triu(gram(table) + expected, 1), gram(table.power(2))
+    excess, spread = np.triu(gram(table) + expected, 1), gram(squared(table))
     variances = sparse.csr_array((posterior.precision[:size], (item, column.sensor)), table.shape)
     spread = np.sqrt(
         np.maximum(spread, 1.5 * gram(variances))

@@ -13,7 +13,7 @@ from .fusing import GATE, Fleet, Sensors, screen
 from .identify import names, require_identified
 from .pooling import Pool
 from .readings import Column, item_means
-from .scoring import Estimate, Goal, Mask, factor, maximise
+from .scoring import COARSELY, EXACTLY, ROUGHLY, Estimate, Goal, Mask, Start, factor, maximise
 from .sensor_model import Layout, SensorModel
 from .starts import balanced, start_flat, start_with_gains
 from .system import Matrix, Vector
@@ -136,7 +136,8 @@ def _in_rounds(
     Also gives each sensor's rate of outliers.
     """
     whole, rate, kept = goal.model, np.full(len(problem.sensors), 0.01), np.ones(len(given.values), bool)
-    estimate = maximise(goal, x, None, problem.robust or problem.pool, max_steps, on_step)
+    within = COARSELY if problem.robust else ROUGHLY if problem.pool else EXACTLY
+    estimate = maximise(goal, Start(x), within, max_steps, on_step)
     if not (problem.robust or problem.pool):
         return goal, estimate, rate
     steps, seen, settled = estimate.steps, set(), False
@@ -155,13 +156,15 @@ def _in_rounds(
                 kept, settled = widening == 1, False
                 model = SensorModel(whole.column.take(np.flatnonzero(kept)), whole.layout)
                 x = balanced(model, x, goal.free) if turn == 0 else x
-        if settled or not estimate.converged:
+        if (settled and (turn or not problem.robust)) or not estimate.converged:
             break
+        start = Start(x, estimate.measured, estimate.posterior if model is goal.model else None)
         goal = goal._replace(model=model, pool=pool, free=estimate.free)
-        estimate = maximise(goal, x, estimate.measured, True, max_steps, on_step)
+        estimate = maximise(goal, start, ROUGHLY, max_steps, on_step)
         steps += estimate.steps
     if estimate.converged:
-        estimate = maximise(goal._replace(free=estimate.free), estimate.x, estimate.measured, False, max_steps, on_step)
+        start = Start(estimate.x, estimate.measured, estimate.posterior)
+        estimate = maximise(goal._replace(free=estimate.free), start, EXACTLY, max_steps, on_step)
         steps += estimate.steps
     return goal, estimate._replace(converged=estimate.converged and settled, steps=steps), rate
 

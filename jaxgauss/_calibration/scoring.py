@@ -19,15 +19,18 @@ from .system import Matrix, Posterior, Vector
 
 Mask = Bool[np.ndarray, " k"]
 
+# How far to go, in nats still to gain for each thousand readings. The coarsest leaves the predictions of the readings
+# a twentieth of a deviation off, which is near enough to tell gross outliers by.
+EXACTLY, ROUGHLY, COARSELY = 1e-11, 0.01, 3.0
+
 _SHRINK = 30  # the most that one step may divide a variance by
 _NEGLIGIBLE = 1e-7  # of the variance that the other sensors leave in an item
 _FEW = 30  # readings, whose biases can make two sensors agree exactly by chance
 _MEMORY = 20  # steps whose change of score corrects the information
 _NEAR = 1.0  # nats still to gain, below which those steps are short enough to go by
 _MANY = 20_000  # readings
-_FAR, _NEARBY = 1.0, 0.002  # drifts
+_FAR, _NEARBY = 1.5, 0.002  # drifts
 _CLOSE = 1e-4  # nats still to gain, from which the information serves the standard errors
-_CONVERGED, _ROUGHLY = 1e-11, 0.01  # nats still to gain, for each thousand readings
 _ROUNDING = 1e-5  # nats: a gain this small that no longer shrinks is the rounding of the score
 
 
@@ -146,6 +149,14 @@ class Measured(NamedTuple):
         return float(np.abs(np.log(np.r_[new.var / old.var, np.abs(new.loading / old.loading)])).max())
 
 
+class Start(NamedTuple):
+    """A point, with whatever an earlier search knows of it."""
+
+    x: Vector
+    measured: Measured | None = None
+    posterior: Posterior | None = None
+
+
 def _for_a_step(goal: Goal, x: Vector, measured: Measured, posterior: Posterior, score: Vector) -> Matrix:
     """The information, rescaled from where it was measured.
 
@@ -161,19 +172,17 @@ def _for_a_step(goal: Goal, x: Vector, measured: Measured, posterior: Posterior,
     return goal.pool.added_to(measured.information * np.outer(scale, scale) + np.diag(added), x)
 
 
-def maximise(
-    goal: Goal, x: Vector, measured: Measured | None, roughly: bool, max_steps: int, on_step: Callable[[float], None]
-) -> Estimate:
+def maximise(goal: Goal, start: Start, within: float, max_steps: int, on_step: Callable[[float], None]) -> Estimate:
     """For many readings the information is measured anew only after a long way, and near the end."""
-    model, layout, free = goal.model, goal.model.layout, goal.free.copy()
+    model, layout, free, (x, measured, known) = goal.model, goal.model.layout, goal.free.copy(), start
 
-    def visit(x: Vector) -> tuple[Posterior, float, Vector]:
-        posterior, (value, gradient) = model.posterior(layout.split(x)), goal.pool.log_prior(x)
+    def visit(x: Vector, known: Posterior | None = None) -> tuple[Posterior, float, Vector]:
+        posterior, (value, gradient) = known or model.posterior(layout.split(x)), goal.pool.log_prior(x)
         return posterior, posterior.log_evidence.sum() + value, model.score(layout.split(x), posterior) + gradient
 
     steps, previous, secants, size = 0, np.inf, deque(maxlen=_MEMORY), len(model.column.values)
-    (posterior, value, score), learned = visit(x), layout.split(free).var
-    tolerance, stale = max(size / 1000, 1) * (_ROUGHLY if roughly else _CONVERGED), False
+    (posterior, value, score), learned = visit(x, known), layout.split(free).var
+    tolerance, stale = max(size / 1000, 1) * within, False
     while True:
         theta = layout.split(x)
         if measured is None or stale or measured.drift(layout, x) > (_FAR if size > _MANY else 0):
@@ -187,7 +196,8 @@ def maximise(
         step, at_bound = _bounded_step(factor(curvature), score[free], lower[learned])
         slope = score[free] @ step
         converged = slope < tolerance or (previous <= slope < _ROUNDING and not secants)
-        if not roughly and slope < _CLOSE and (measured.drift(layout, x) > _NEARBY or measured.model is not model):
+        outdated = measured.drift(layout, x) > _NEARBY or measured.model is not model
+        if within == EXACTLY and slope < _CLOSE and outdated:
             stale = True
             continue
         if converged or steps >= max_steps or (layout.gain and theta.signal < _NEGLIGIBLE):

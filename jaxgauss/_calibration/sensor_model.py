@@ -17,7 +17,7 @@ from jaxtyping import Bool
 from scipy import sparse
 
 from .readings import Column
-from .system import Matrix, Posterior, Sparse, System, Vector, gram, one_block_each, scale_rows
+from .system import Matrix, Posterior, Sparse, System, Vector, gram, one_block_each, scale_rows, squared
 
 
 class Parameters(NamedTuple):
@@ -145,4 +145,4 @@ class SensorModel:
         of_loading = precision * (self.system.pattern @ posterior.mean) ** 2
         parts = precision, of_loading, 0.5 * (precision * posterior.var) ** 2, 0.5 * (precision * per_variance) ** 2
         features = self._mean, self._loading, self._noise, self._var
-        return np.concatenate([x.power(2).T @ part for x, part in zip(features, parts, strict=True)])
+        return np.concatenate([squared(x).T @ part for x, part in zip(features, parts, strict=True)])

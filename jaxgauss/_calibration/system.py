@@ -31,12 +31,23 @@ def scale_rows(matrix: Sparse, factors: Vector) -> Sparse:
     return sparse.csr_array((data, matrix.indices, matrix.indptr), matrix.shape)
 
 
+def squared(matrix: Sparse) -> Sparse:
+    """Entry by entry, without the sorting that SciPy's `power` does first."""
+    return sparse.csr_array((matrix.data**2, matrix.indices, matrix.indptr), matrix.shape)
+
+
+def _compact(matrix: Sparse) -> Sparse:
+    """With 32-bit indices, which its products inherit."""
+    matrix.indices, matrix.indptr = sparse.safely_cast_index_arrays(matrix)
+    return matrix
+
+
 def one_block_each(codes: Codes, count: int, entries: Matrix) -> Sparse:
     """Row r holds entries[r] in the columns of block codes[r], of `count` blocks. A code of −1 leaves it empty."""
     width, used = entries.shape[1], codes >= 0
     columns = codes[used, None] * width + np.arange(width)
     starts = np.r_[0, np.cumsum(used) * width]
-    return sparse.csr_array((entries[used].ravel(), columns.ravel(), starts), (len(codes), count * width))
+    return _compact(sparse.csr_array((entries[used].ravel(), columns.ravel(), starts), (len(codes), count * width)))
 
 
 def gram(matrix: Sparse) -> Matrix:
@@ -93,7 +104,7 @@ class System:
         rows = np.r_[np.arange(len(item)), shares.row, len(item) + added]
         entries = np.r_[np.ones(len(item)), shares.data, np.ones(len(errors))]
         shape = len(self.item), len(self.owner)
-        self.pattern = sparse.csr_array((entries, (rows, np.r_[item, count + own, count + added])), shape)
+        self.pattern = _compact(sparse.csr_array((entries, (rows, np.r_[item, count + own, count + added])), shape))
         self._transposed = self.pattern.T.tocsr()
 
         # Each item is a block of ΛᵀWΛ. With its value last, the root is as sparse as the sharing is.
@@ -123,7 +134,7 @@ class System:
             k, i, j = np.nonzero(roots)
             found.append((roots[k, i, j], block[k, i], block[k, j]))
         entries, *places = map(np.concatenate, zip(*found, strict=True))
-        root = sparse.csr_array((entries, places), precision.shape)
+        root = _compact(sparse.csr_array((entries, places), precision.shape))
         return root, root.diagonal()
 
     def solve(self, y: Vector, loading: Vector, var: Vector, shared_var: Vector) -> Posterior:
@@ -137,7 +148,7 @@ class System:
             mean, residual = mean + step, residual - loading * (self.pattern @ step)
 
         spread = self.pattern @ root.T.tocsr()
-        predicted_var = spread.power(2) @ np.ones(len(mean))
+        predicted_var = squared(spread) @ np.ones(len(mean))
         log_evidence = np.bincount(self.owner, np.log(diagonal) + 0.5 * LOG_2PI)
         log_evidence -= 0.5 * np.bincount(self.item, residual**2 / var + np.log(var) + LOG_2PI)
         alone = np.bincount(self.item) == np.bincount(self.owner)
