@@ -48,7 +48,9 @@ OPERATIONS = {
     "__getitem__": lambda z, cov: belief(z, cov)[z.argmax(0)].mean,
     "measurement fuse": lambda z, cov: jg.fuse([jg.fuse(jg.measurement(z, cov=c)) for c in (cov, cov[0])]).mean,
     "fuse_by": lambda z, cov: jg.fuse_by(jg.measurement(z, std=cov[:, 0]), z.argmax(1), 30).log_evidence,
-    "outliers": lambda z, cov: jg.fuse(belief(z, cov), robust=True).mean * jg.outliers(belief(z, cov)).any(),
+    "outliers": lambda z, cov: jnp.where(
+        jg.outliers(belief(z, cov)).any(), jg.fuse(belief(z, cov), robust=True).mean, 0
+    ),
     "where is_proper check": lambda z, cov: (
         jg.check(jg.where(belief(z, cov).is_proper(), belief(z, cov), belief(-z, cov))).mean
     ),
@@ -103,6 +105,7 @@ NOT_LOWERED = {
     "BeliefError",
     "Gaussian",
     "calibrate",
+    "Calibration",
     "dim",
     "batch_shape",
     "matrix",

@@ -91,11 +91,11 @@ def test_the_other_schedules_agree_with_the_cpus(rng, monkeypatch, schedule):
         used.append(True)
         return kernel(*args, **options)
 
-    def run(program, operands, batches, cpu, tiles, as_arrays):
+    def run(program, operands, batches, cpu, tiles, as_arrays, looped):
         return (
             as_arrays(*operands)
             if schedule == "arrays"
-            else emit.written_out(program, operands, batches, False, False, as_arrays)
+            else emit.written_out(program, operands, batches, False, False, as_arrays, looped)
         )
 
     monkeypatch.setattr(one_kernel, "in_any_order", spy)
