@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float, Int
 from .._beliefs import Form, Gaussian, LinearGaussian, Noise, Scalars, Vectors, apply, normal, rescale, saveable, wrap
 from .._core import BeliefError, Checkable, Data, Inputs, flag
 from . import report
-from .covariates import Scales, read_covariates
+from .covariates import Scales, in_order, read_covariates
 from .diagnostics import diagnose
 from .estimating import Learned
 from .faults import CalibrationFault
@@ -43,6 +43,7 @@ class Calibration(Checkable):
 
     sensors: list
     items: np.ndarray
+    coordinates: list | None  # the labels of a vector reading's entries, if it had any
     reference: Any
     shared: list[tuple]
     count: Int[np.ndarray, "sensors *dim"]
@@ -108,6 +109,7 @@ class Calibration(Checkable):
         return Calibration(
             sensors=table.sensors,
             items=table.items,
+            coordinates=table.coordinates,
             reference=table.sensors[reference],
             shared=groups,
             count=stacked(table.counts.T),
@@ -157,10 +159,11 @@ class Calibration(Checkable):
         if self.at_zero.any():
             zero = self.at_zero.reshape(len(self.sensors), -1).any(1)
             gains = "" if self._options["gain"] else " gains that differ (try gain=True);"
+            rounded = " readings rounded more coarsely than their noise (try robust=False);" * self._options["robust"]
             notes.append(
                 f"the best variance of {names(self.sensors, zero)} is zero, which no real sensor has. Likely causes: "
-                f"errors that are correlated between sensors (try shared=), or copied readings;{gains} or too few "
-                "readings to resolve it (try pool=True or known_var=). The other variances absorb the misfit."
+                f"errors that are correlated between sensors (try shared=), or copied readings;{gains}{rounded} or "
+                "too few readings to resolve it (try pool=True or known_var=). The other variances absorb the misfit."
             )
         return notes
 
@@ -199,7 +202,7 @@ class Calibration(Checkable):
         [ 5. 10.]
         """
         self._require_converged()
-        table = read(readings, sensor, item, self.sensors)
+        table = read(readings, sensor, item, self.sensors, self.coordinates)
         if table.values.shape[1] != (dim := self.var[0].size):
             raise ValueError(
                 f"the readings must have {dim} coordinates, as the calibration has, got {table.values.shape[1]}."
@@ -224,8 +227,9 @@ class Calibration(Checkable):
         """All the sensors as one linear model of an item, for `likelihood`, `update` and chains, under `jit` too.
 
         Its reading is a row of the wide table, in the order of `sensors`, flattened if the readings are vectors. The
-        covariates are arrays (..., covariates) in the calibration's order, or (..., sensors, covariates) in one that
-        learned from each reading's own; they may be traced. It has no prior and drops no outlier.
+        covariates are a DataFrame or dict of named ones, or an array (..., covariates) in the calibration's order, with
+        times in days since 1970. Where it learned from each reading's own, they are (..., sensors, covariates). They
+        may be traced. It has no prior and drops no outlier.
         """
         self._require_converged()
         if self.at_zero.any():
@@ -248,7 +252,8 @@ class Calibration(Checkable):
         if given is None and not size:
             return np.zeros(self.var.size)
         tail = (count, size) if scales["within"].any() else (size,)
-        values = np.zeros(()) if given is None else Inputs(np.dtype(float), **{argument: given}).exact(argument)
+        given = np.zeros(()) if given is None else in_order(argument, given, scales["names"])
+        values = Inputs(np.dtype(float), **{argument: given}).exact(argument)
         if values.shape[-len(tail) :] != tail:
             raise ValueError(f"{argument} must end in the shape {tail}, for {scales['names']}; got {values.shape}.")
         values = values[..., None, :] if len(tail) == 2 else values[..., None, None, :]

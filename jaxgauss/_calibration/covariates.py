@@ -3,9 +3,10 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 
-from .._core import BeliefError, Data, host_array
+from .._core import BeliefError, Data, host_array, is_traced
 from .readings import Readings, item_means, labels_along
 from .system import Codes, Matrix, Vector
 
@@ -79,6 +80,23 @@ def _aligned(what: str, values: np.ndarray, axis: int, own: np.ndarray | None, w
     return np.take(np.insert(values, len(own), np.nan, axis), index, axis)
 
 
+def _labelled_by_item(what: str, labels: np.ndarray | None, table: Readings) -> bool:
+    """For a covariate that is as long as a long table, whether its labels are the items' and not the rows'."""
+    rows = np.arange(table.shape[0]) if table.rows is None else table.rows
+    if labels is None or (len(table.items) < len(rows) and np.array_equal(labels, rows)):
+        return False
+    if len(own := set(labels)) < len(labels) or not own >= set(table.items):
+        return False
+    if own != set(rows):
+        return True
+    if len(table.items) == len(rows) and not np.array_equal(rows[table.places], table.items[table.item]):
+        raise ValueError(
+            f"the labels of {what} could be those of the items or of the table's rows. Pass a plain array with a "
+            "value for each reading, in the readings' order."
+        )
+    return False
+
+
 def _per_reading(what: str, given: Data, table: Readings) -> Vector:
     values, rows, count = _numbers(what, given), labels_along(given, 0), table.shape[0]
     if table.wide and values.ndim in (1, 2):
@@ -86,7 +104,7 @@ def _per_reading(what: str, given: Data, table: Readings) -> Vector:
         values = values if values.ndim == 1 else _aligned(what, values, 1, labels_along(given, 1), table.columns)
         if values.shape == table.shape[: values.ndim]:
             return values[table.places[: values.ndim]]
-    elif values.ndim == 1 and len(values) == count:
+    elif values.ndim == 1 and len(values) == count and not _labelled_by_item(what, rows, table):
         return _aligned(what, values, 0, rows, table.rows)[table.places]
     elif values.ndim == 1 and len(values := _aligned(what, values, 0, rows, table.items)) == len(table.items):
         return values[table.item]
@@ -96,17 +114,30 @@ def _per_reading(what: str, given: Data, table: Readings) -> Vector:
     )
 
 
+def in_order(argument: str, given: Data, names: list) -> Data:
+    """Named covariates as one array, whose last axis follows `names`. They may be traced."""
+    if not (isinstance(given, Mapping) or hasattr(given, "columns")):
+        return given if is_traced(given) else _numbers(argument, given)
+    columns = [
+        x if is_traced(x) else _numbers(argument, x)
+        for x in _picked(argument, {name: given[name] for name in given}, names).values()
+    ]
+    return (jnp if is_traced(columns) else np).stack(columns, -1)
+
+
+def _picked(argument: str, columns: dict[Any, Data], expected: list) -> dict[Any, Data]:
+    """The `expected` covariates, by name, or by position if either side has no names."""
+    if list(range(len(columns))) in (list(columns), expected) and len(columns) == len(expected):
+        return dict(zip(expected, columns.values(), strict=True))
+    if any(name not in columns for name in expected) or (columns and not expected):
+        raise ValueError(f"{argument} must hold what the calibration learned from, {expected}; got {list(columns)}.")
+    return {name: columns[name] for name in expected}
+
+
 def read_covariates(argument: str, given: Data, table: Readings, expected: list | None = None) -> tuple[list, Matrix]:
     """The covariates' names, and their values at each reading. With `expected` names, those are picked."""
     columns = {} if given is None else _columns(argument, given, table)
-    if expected is not None:
-        unnamed = list(range(len(columns))) in (list(columns), expected) and len(columns) == len(expected)
-        columns = dict(zip(expected, columns.values(), strict=True)) if unnamed else columns
-        if any(name not in columns for name in expected) or (columns and not expected):
-            raise ValueError(
-                f"{argument} must hold what the calibration learned from, {expected}; got {list(columns)}."
-            )
-        columns = {name: columns[name] for name in expected}
+    columns = columns if expected is None else _picked(argument, columns, expected)
     values = [_per_reading(f"{argument}[{name!r}]", x, table) for name, x in columns.items()]
     if any(np.isinf(x).any() for x in values):
         raise BeliefError(f"{argument} holds an infinite value. Mark it missing with NaN.")

@@ -15,7 +15,7 @@ from .pooling import Pool
 from .readings import Column, item_means
 from .scoring import COARSELY, EXACTLY, ROUGHLY, Estimate, Goal, Mask, Start, factor, maximise
 from .sensor_model import Layout, SensorModel
-from .starts import balanced, start_flat, start_with_gains
+from .starts import balanced, plausible, start_flat, start_with_gains
 from .system import Matrix, Vector
 
 _MOST_PARAMETERS = 6000
@@ -63,13 +63,13 @@ def _free(problem: Problem, layout: Layout) -> tuple[Mask, Mask]:
     return free, np.r_[bias, within == 0] & (not gain)
 
 
-def _centred(problem: Problem, column: Column) -> tuple[Column, Vector, Vector]:
+def _centred(problem: Problem, column: Column, usable: Mask) -> tuple[Column, Vector, Vector]:
     """The readings with their large common parts taken off, exactly enough, and covariates of size 1.
 
     Also gives what came off each sensor's, and the least deviation that the digits of those can show.
     """
     (raw, sensor, item, *_), count = column, len(problem.sensors)
-    origin = np.bincount(sensor, raw, count) / np.maximum(np.bincount(sensor, minlength=count), 1)
+    origin = np.bincount(sensor, raw * usable, count) / np.bincount(sensor, usable, count)
     origin *= problem.gain and problem.bias
     values = raw - (origin[sensor] if problem.gain else item_means(raw[:, None], item)[:, 0])
 
@@ -127,15 +127,17 @@ def _in_rounds(
     goal: Goal,
     x: Vector,
     given: Column,
+    whole: SensorModel,
+    usable: Mask,
     fleet_at: Callable[[Estimate, Vector], Fleet],
     max_steps: int,
     on_step: Callable[[float], None],
 ) -> tuple[Goal, Estimate, Vector]:
     """Estimate roughly, drop the outliers and update the pool's priors, until those settle. Then estimate exactly.
 
-    Also gives each sensor's rate of outliers.
+    The goal's model holds the `usable` readings of the `whole`. Also gives each sensor's rate of outliers.
     """
-    whole, rate, kept = goal.model, np.full(len(problem.sensors), 0.01), np.ones(len(given.values), bool)
+    rate, kept = np.full(len(problem.sensors), 0.01), usable
     within = COARSELY if problem.robust else ROUGHLY if problem.pool else EXACTLY
     estimate = maximise(goal, Start(x), within, max_steps, on_step)
     if not (problem.robust or problem.pool):
@@ -149,11 +151,11 @@ def _in_rounds(
             residuals, _, widening = screen(fleet_at(estimate, rate), given, wary=turn == 0)
             rate = (np.bincount(given.sensor, widening == np.inf, len(rate)) + 0.5) / (whole.count + 1)
             # A few readings that lie on the gate may go in and out for ever, and matter to no estimate.
-            differs = (widening == 1) != kept
+            differs = (sound := usable & (widening == 1)) != kept
             matters = differs.sum() > 1e-4 * len(kept) or (np.abs(residuals[differs]) > 1.5 * GATE).any()
             seen.add(hash(kept.tobytes()))
-            if matters and hash((widening == 1).tobytes()) not in seen:
-                kept, settled = widening == 1, False
+            if matters and hash(sound.tobytes()) not in seen:
+                kept, settled = sound, False
                 model = SensorModel(whole.column.take(np.flatnonzero(kept)), whole.layout)
                 x = balanced(model, x, goal.free) if turn == 0 else x
         if (settled and (turn or not problem.robust)) or not estimate.converged:
@@ -173,19 +175,20 @@ def learn(problem: Problem, max_steps: int, on_step: Callable[[float], None]) ->
     given, count, where = problem.column, len(problem.sensors), problem.where
     given = given.take(np.flatnonzero(~np.isnan(np.c_[given.of_bias, given.of_noise]).any(1)))
     layout = Layout(problem.members, len(problem.of_bias.std), len(problem.of_noise.std), problem.gain)
-    (free, relative), (column, origin, digits) = _free(problem, layout), _centred(problem, given)
+    free, relative = _free(problem, layout)
     if free.sum() > _MOST_PARAMETERS:
         raise ValueError(
             f"calibrate learns at most {_MOST_PARAMETERS} parameters, got {free.sum()}. Use fewer covariates."
         )
-    if (none := np.bincount(column.sensor, minlength=count) == 0).any():
+    if (none := np.bincount(given.sensor, minlength=count) == 0).any():
         raise BeliefError(f"cannot identify {names(problem.sensors, none)}{where}: every reading lacks a covariate.")
-    model, labels = (
-        SensorModel(column, layout),
-        (problem.sensors, problem.groups, problem.of_bias.names, problem.of_noise.names),
-    )
-    require_identified(model, free, problem.reference, labels, problem.pool, where)
+    usable = plausible(given, count) if problem.robust and problem.gain else np.ones(len(given.values), bool)
+    column, origin, digits = _centred(problem, given, usable)
+    whole = SensorModel(column, layout)
+    labels = problem.sensors, problem.groups, problem.of_bias.names, problem.of_noise.names
+    require_identified(whole, free, problem.reference, labels, problem.pool, where)
 
+    model = whole if usable.all() else SensorModel(column.take(np.flatnonzero(usable)), layout)
     x = start_with_gains(model, problem.bias, problem.pool) if problem.gain else start_flat(model, free)
     theta = layout.split(x)
     if (still := np.sqrt(theta.var[:count] + problem.gain * theta.loading**2) <= digits).any():
@@ -211,7 +214,7 @@ def learn(problem: Problem, max_steps: int, on_step: Callable[[float], None]) ->
     def fleet_at(estimate: Estimate, rate: Vector) -> Fleet:
         return Fleet(sensors_at(estimate), problem.members, problem.of_bias, problem.of_noise, rate)
 
-    goal, estimate, rate = _in_rounds(problem, goal, x, given, fleet_at, max_steps, on_step)
+    goal, estimate, rate = _in_rounds(problem, goal, x, given, whole, usable, fleet_at, max_steps, on_step)
     if problem.gain and layout.split(estimate.x).signal < _FAINTEST_SIGNAL:
         raise BeliefError(
             f"cannot identify the gains of {names(problem.sensors, model.count > 0)}{where}: the items differ far less "

@@ -51,6 +51,7 @@ class Readings(NamedTuple):
     sensors: list
     items: np.ndarray
     scalar: bool
+    coordinates: list | None  # the labels of a vector's entries, if it has any
     # The table as it was given: its shape, the cells' places in it, and its labels if it had any.
     shape: tuple[int, ...]
     places: tuple[np.ndarray, ...]
@@ -154,8 +155,28 @@ def _among(known: list, sensors: np.ndarray, codes: np.ndarray, used: np.ndarray
     return found
 
 
-def read(readings: Data, sensor: Data, item: Data, known: list | None = None) -> Readings:
-    """With `known` sensors, these are new readings by some of those."""
+def _require_same_order(name: str, given: Data, rows: np.ndarray | None) -> None:
+    own = labels_along(given, 0)
+    if own is not None and rows is not None and not np.array_equal(own, rows) and set(own) == set(rows):
+        raise ValueError(
+            f"{name} and readings have the same index in different orders. Take both from one table, or pass plain "
+            "arrays that are in one order."
+        )
+
+
+def _in_coordinates(values: np.ndarray, own: list, known: list) -> np.ndarray:
+    """The last axis in the `known` order, with NaN for what is not there."""
+    if len(set(own)) < len(own) or not set(own) <= set(known):
+        raise ValueError(f"the readings' coordinates must be among {known}, got {own}. Rename them, or pass an array.")
+    whole = np.full((*values.shape[:-1], len(known)), np.nan)
+    whole[..., [known.index(label) for label in own]] = values
+    return whole
+
+
+def read(
+    readings: Data, sensor: Data, item: Data, known: list | None = None, coordinates: list | None = None
+) -> Readings:
+    """With `known` sensors, these are new readings by some of those, and of some of those `coordinates`."""
     if is_traced(readings):
         cure = "fit on a fused log_evidence" if known is None else "the calibration's model()"
         raise TypeError(f"a calibration runs on the host. Inside jit, vmap or grad, use {cure}.")
@@ -170,6 +191,9 @@ def read(readings: Data, sensor: Data, item: Data, known: list | None = None) ->
         )
     scalar = values.ndim == rank
     values = values[..., None] if scalar else values
+    if not scalar and (own := labels_along(readings, -1)) is not None and own.tolist() != coordinates:
+        values = values if coordinates is None else _in_coordinates(values, own.tolist(), coordinates)
+        coordinates = coordinates or own.tolist()
     require_dim("readings", values.shape[-1])
     for index in np.argwhere(np.isinf(values))[:1]:
         raise BeliefError(f"the reading at index {index[:rank].tolist()} is infinite. Mark it missing with NaN.")
@@ -186,6 +210,8 @@ def read(readings: Data, sensor: Data, item: Data, known: list | None = None) ->
         sensors, codes = _number("sensor", columns, used, sort=False)
         items = np.arange(len(seen)) if rows is None else rows
     else:
+        _require_same_order("sensor", sensor, rows)
+        _require_same_order("item", item, rows)
         sensors, codes = _number("sensor", _labels("sensor", sensor, len(seen)), used := seen, sort=True)
         items, item_codes = _number("item", _labels("item", item, len(seen)), seen, sort=True)
     sensors, codes = (sensors.tolist(), codes) if known is None else (known, _among(known, sensors, codes, used))
@@ -196,4 +222,4 @@ def read(readings: Data, sensor: Data, item: Data, known: list | None = None) ->
             "one label, or use fit with fuse_by."
         )
     cells = values[seen], codes[places[-1]], places[0] if item_codes is None else item_codes[seen]
-    return Readings(*cells, sensors, items, scalar, seen.shape, places, rows, columns, codes, item_codes)
+    return Readings(*cells, sensors, items, scalar, coordinates, seen.shape, places, rows, columns, codes, item_codes)

@@ -71,5 +71,6 @@ def frame(result: "Calibration") -> Any:
         found |= {name: values, f"{kind}_se{bracket}{covariate}": errors}
     index = pd.Index(result.sensors, name="sensor", tupleize_cols=False)
     if result.var.ndim > 1:
-        index = pd.MultiIndex.from_product([index, range(result.var.shape[1])], names=["sensor", "coordinate"])
+        coordinates = result.coordinates or range(result.var.shape[1])
+        index = pd.MultiIndex.from_product([index, coordinates], names=["sensor", "coordinate"])
     return pd.DataFrame({name: values.ravel() for name, values in found.items()}, index)

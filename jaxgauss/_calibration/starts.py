@@ -3,11 +3,30 @@
 import numpy as np
 from scipy import linalg, sparse
 
+from .readings import Column
 from .scoring import Mask, factor
 from .sensor_model import SensorModel
 from .system import Vector, gram
 
 _BALANCING = 3  # turns
+_WILD = 10  # deviations of the bulk of a sensor's readings
+
+
+def plausible(column: Column, sensors: int) -> Mask:
+    """The readings that gains may be learned from. One wild value has the leverage to decide a gain.
+
+    A wild reading stays if most of its item's are wild too, as in a real event, unless they are one value, as a
+    logger's code for an outage is.
+    """
+    values, sensor, item, *_ = column
+    wild, order = np.zeros(len(values), bool), np.argsort(sensor, kind="stable")
+    for rows in np.split(order, np.cumsum(np.bincount(sensor, minlength=sensors))[:-1]):
+        distance = np.abs(values[rows] - np.median(values[rows]))
+        wild[rows] = distance > _WILD * (np.quantile(distance, 0.6827) or np.inf)
+    least, most = np.full((2, item.max() + 1), [[np.inf], [-np.inf]])
+    np.minimum.at(least, item[wild], values[wild])
+    np.maximum.at(most, item[wild], values[wild])
+    return ~wild | ((2 * np.bincount(item, wild) > np.bincount(item)) & (least < most))[item]
 
 
 def start_flat(model: SensorModel, free: Mask) -> Vector:

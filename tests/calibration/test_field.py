@@ -6,6 +6,7 @@ import jax
 import numpy as np
 import pandas as pd
 import pytest
+import xarray as xr
 from numpy.testing import assert_allclose
 from scipy import optimize, stats
 
@@ -289,3 +290,56 @@ def test_a_file_of_version_1_opens():
     for fused in (result.fused, result.fuse(saved["readings"], **given)):
         assert_allclose(np.c_[fused.mean, fused.std], saved["moments"], rtol=1e-9)
     assert "noise_slope[0]" in result.summary() and len(result.to_frame()) == 5
+
+
+def gauges(seed=0, gain=(1, 1, 1, 1), truth=None):
+    rng = np.random.default_rng(seed)
+    truth = rng.normal(20, 5, 1000) if truth is None else truth
+    noise = rng.normal(size=(1000, 4)) * [0.5, 1, 2, 1]
+    return rng, pd.DataFrame(truth[:, None] * gain + [0, 1, -2, 0.5] + noise, columns=["ref", "a", "b", "c"])
+
+
+@pytest.mark.parametrize("fault", ["scattered", "three at once", "all at once", "real events"])
+@pytest.mark.parametrize("seed", [0, 2])
+def test_wild_values_do_not_decide_the_gains(fault, seed):
+    gain = [1, 2, 0.7, 1]
+    rng, wide = gauges(seed, gain, 200.0 * (np.arange(1000) % 5 == 0) if fault == "real events" else None)
+    if fault == "scattered":
+        wide = wide.mask(rng.random(wide.shape) < 0.03, -9999.0)
+    elif fault != "real events":
+        wide.iloc[:10, int(fault == "three at once") :] = -999.0
+    result = jg.calibrate(wide, gain=True, robust=True)
+    assert (np.abs(result.gain - gain) <= 4 * result.gain_se).all() and result.gain_se.max() < 0.03
+    assert (np.abs(result.var - [0.25, 1, 4, 1]) < 4 * result.var_se).all()
+
+
+def test_labels_are_matched_or_refused_and_never_taken_in_the_wrong_order():
+    rng, wide = gauges()
+    wide.index = pd.date_range("2020", periods=1000, freq="h")
+    weather = pd.DataFrame({"wet": rng.normal(size=1000), "time": wide.index}, wide.index)
+    wide["b"] += 3 * weather.wet
+    result = jg.calibrate(wide, bias_covariates=weather)
+    one, want = wide.b.sample(frac=1, random_state=1), result.fuse(wide[["b"]], bias_covariates=weather).mean
+    assert_allclose(
+        result.fuse(one.to_numpy(), sensor=["b"] * 1000, item=one.index, bias_covariates=weather).mean, want, rtol=1e-5
+    )
+    model = result.model(bias_covariates=weather[["time", "wet"]])
+    assert_allclose(model.likelihood(wide.to_numpy()).mean, result.fused.mean, rtol=1e-5)
+
+    with pytest.raises(ValueError, match="could be those of the items or of the table's rows"):
+        order = rng.permutation(1000)
+        result.fuse(one.to_numpy(), sensor=["b"] * 1000, item=order, bias_covariates=weather.reset_index(drop=True))
+    long = wide.reset_index().melt("index")
+    with pytest.raises(ValueError, match="same index in different orders"):
+        jg.calibrate(long.value[::-1], sensor=long.variable, item=long["index"])
+
+
+def test_coordinates_are_matched_by_label():
+    values = np.stack([gauges(0)[1], 3 * gauges(1)[1]], -1)
+    readings = xr.DataArray(values, {"sensor": list("pqrs"), "axis": ["x", "y"]}, ("item", "sensor", "axis"))
+    result = jg.calibrate(readings)
+    assert result.coordinates == ["x", "y"]
+    assert_allclose(result.fuse(readings.sel(axis=["y", "x"])).mean, result.fused.mean, rtol=1e-5)
+    assert_allclose(result.fuse(readings.sel(axis=["y"])).marginal([1]).mean, result.fused.mean[:, 1:], rtol=1e-5)
+    with pytest.raises(ValueError, match="coordinates must be among"):
+        result.fuse(readings.assign_coords(axis=["x", "z"]))
