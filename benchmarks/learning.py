@@ -46,7 +46,8 @@ def field(count, scale, sensors=200, per_item=5):
         covariates = {"bias_covariates": weather, "noise_covariates": weather}
         return jg.calibrate(values, sensor=sensor, item=item, **covariates, **options).var
 
-    sampling_error = 12 * (sensors / len(item)) ** 0.5
+    # Four standard errors of the least variance, 0.5, whose readings the others predict with a variance of 1.3.
+    sampling_error = 4 * (2 * sensors / len(item)) ** 0.5 * (0.5 + 1.3) / 0.5
     return Case(learn, None, (values, sensor, item, weather), jit=False, expected=var, tolerance=sampling_error)
 
 
