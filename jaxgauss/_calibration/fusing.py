@@ -9,7 +9,7 @@ from scipy.stats import norm
 
 from .._beliefs import OUTLIER_GATE
 from .covariates import Scales
-from .readings import Column
+from .readings import Column, rows_by_sensor
 from .system import Codes, Posterior, System, Vector
 
 GATE = float(norm.isf((1 - OUTLIER_GATE) / 2))  # in deviations
@@ -120,8 +120,9 @@ def screen(fleet: Fleet, column: Column, wary: bool = False) -> Screened:
 
 def _bulk(residuals: Vector, sensor: Codes, count: int) -> np.ndarray:
     """The centre and the spread of most of each sensor's residuals, where those clearly differ from 0 and 1."""
-    found, order = np.outer([0.0, 1.0], np.ones(count)), np.argsort(sensor, kind="stable")
-    for s, own in enumerate(np.split(residuals[order], np.cumsum(np.bincount(sensor, minlength=count))[:-1])):
+    found = np.outer([0.0, 1.0], np.ones(count))
+    for s, rows in enumerate(rows_by_sensor(sensor, count)):
+        own = residuals[rows]
         if len(own := own[~np.isnan(own)]) >= 20:
             centre = np.median(own)
             spread = np.quantile(np.abs(own - centre), 0.6827) * (1 + 4 / len(own) ** 0.5)

@@ -6,6 +6,7 @@ from scipy import linalg, sparse
 from scipy.sparse import csgraph
 
 from .._core import BeliefError
+from .readings import rows_by_sensor
 from .sensor_model import Parameters, SensorModel
 
 Mask = Bool[np.ndarray, " k"]
@@ -64,10 +65,10 @@ def _undetermined(model: SensorModel, free: Mask) -> Parameters:
 
 def _sample(model: SensorModel) -> SensorModel:
     """The items of a few of each sensor's readings. What those identify, all the items do."""
-    column, order = model.column, np.argsort(model.column.sensor, kind="stable")
-    place = np.arange(len(order)) - np.repeat(np.cumsum(model.count) - model.count, model.count)
+    column = model.column
     chosen = np.zeros(column.item.max() + 1, bool)
-    chosen[column.item[order[place % np.repeat(model.count // _SAMPLED + 1, model.count) == 0]]] = True
+    for rows in rows_by_sensor(column.sensor, len(model.count)):
+        chosen[column.item[rows[:: len(rows) // _SAMPLED + 1]]] = True
     return SensorModel(column.take(np.flatnonzero(chosen[column.item])), model.layout)
 
 

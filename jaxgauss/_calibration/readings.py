@@ -20,6 +20,11 @@ def item_means(values: Float[np.ndarray, "n k"], item: Int[np.ndarray, " n"]) ->
     return means
 
 
+def rows_by_sensor(sensor: Int[np.ndarray, " n"], count: int) -> list[Int[np.ndarray, " k"]]:
+    """For each of `count` sensors, the positions of its readings, in order."""
+    return np.split(np.argsort(sensor, kind="stable"), np.cumsum(np.bincount(sensor, minlength=count))[:-1])
+
+
 class Column(NamedTuple):
     """The readings of one coordinate, with no gaps, and their covariates."""
 

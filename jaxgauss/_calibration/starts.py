@@ -3,7 +3,7 @@
 import numpy as np
 from scipy import linalg, sparse
 
-from .readings import Column
+from .readings import Column, rows_by_sensor
 from .scoring import Mask, factor
 from .sensor_model import SensorModel
 from .system import Vector, gram
@@ -19,8 +19,8 @@ def plausible(column: Column, sensors: int) -> Mask:
     logger's code for an outage is.
     """
     values, sensor, item, *_ = column
-    wild, order = np.zeros(len(values), bool), np.argsort(sensor, kind="stable")
-    for rows in np.split(order, np.cumsum(np.bincount(sensor, minlength=sensors))[:-1]):
+    wild = np.zeros(len(values), bool)
+    for rows in rows_by_sensor(sensor, sensors):
         distance = np.abs(values[rows] - np.median(values[rows]))
         wild[rows] = distance > _WILD * (np.quantile(distance, 0.6827) or np.inf)
     least, most = np.full((2, item.max() + 1), [[np.inf], [-np.inf]])
